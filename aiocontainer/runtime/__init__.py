@@ -1,0 +1,1 @@
+"""Budgets, threads, tasks and checksums: what every other layer runs on."""

@@ -1,0 +1,1 @@
+"""Storages move bytes and know nothing of formats."""

@@ -1,0 +1,121 @@
+"""What a user's source or sink must offer, and the richer forms that the transfer layer drives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias, runtime_checkable
+
+from ..errors import TruncatedError, UsageError
+from ..runtime.limits import MiB
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Random access to bytes. Reads may run concurrently."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    async def read_into(self, offset: int, out: memoryview) -> object:
+        """Fill all of `out` from `offset`, or raise."""
+
+
+@runtime_checkable
+class Sink(Protocol):
+    """Takes bytes in order, one call at a time. Ends with `commit`, or with `abort` after any failure."""
+
+    async def write(self, data: memoryview) -> int | None:
+        """Take `data`, which is valid until this returns. Return `None` for all of it, or a count."""
+
+    async def commit(self) -> None: ...
+
+    async def abort(self) -> None: ...
+
+
+class OpenSource:
+    name: str
+
+    async def aclose(self) -> None:
+        """Release what opening took."""
+
+    def ended_early(self, offset: int) -> TruncatedError:
+        return TruncatedError("the data ends here, but more was expected", source=self.name, offset=offset)
+
+
+class AsyncSource(OpenSource, ABC):
+    """Random access through the event loop."""
+
+    size: int
+    #: Whether a read into several buffers goes through a temporary one, which the budget must cover.
+    copies = False
+
+    @abstractmethod
+    async def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill `buffers` from one range, which lies within `size`."""
+
+
+class LocalSource(OpenSource, ABC):
+    """Random access from worker threads, so that I/O and checksum share one hop."""
+
+    size: int
+
+    @abstractmethod
+    def read_at(self, offset: int, out: memoryview) -> None:
+        """Fill `out` from one range, which lies within `size`."""
+
+    def check_unchanged(self) -> None:
+        """Raise `SourceChangedError` if the bytes may differ from those at opening."""
+
+
+RangeSource: TypeAlias = AsyncSource | LocalSource
+
+
+class ForwardSource(OpenSource, ABC):
+    """An open source that can be read only once, from start to end."""
+
+    @abstractmethod
+    async def next_chunk(self) -> bytes | memoryview:
+        """The next bytes, valid until the next call. Empty at the end."""
+
+
+@dataclass(frozen=True)
+class WriteMode:
+    overwrite: bool = True
+    durable: bool = True
+    size_hint: int | None = None
+
+
+class PartSink(ABC):
+    """An open destination. It is given parts of exactly `part_size` bytes, and a shorter last one."""
+
+    name: str
+    part_size = 4 * MiB
+    #: The most parts in flight. With 1 they arrive in order.
+    parallelism = 1
+
+    @abstractmethod
+    async def write_part(self, offset: int, buffers: Sequence[memoryview]) -> None: ...
+
+    @abstractmethod
+    async def commit(self, size: int) -> None:
+        """Publish the `size` bytes that were written."""
+
+    @abstractmethod
+    async def abort(self) -> None:
+        """Leave nothing behind. Also called after a failed or cancelled `commit`."""
+
+
+class Store(ABC):
+    """The files behind one URL scheme."""
+
+    @abstractmethod
+    async def open(self, location: str) -> RangeSource | ForwardSource: ...
+
+    async def create(self, location: str, mode: WriteMode) -> PartSink:
+        raise UsageError("this kind of location can only be read")
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Close its connections."""

@@ -1,0 +1,52 @@
+"""Local paths, which may also name pipes and devices."""
+
+import io
+import os
+import stat
+from functools import partial
+
+from ..errors import os_errors
+from ..runtime.tasks import in_thread, open_in_thread
+from .base import ForwardSource, PartSink, RangeSource, Store, WriteMode
+from .file import FileSink, FileSource
+from .objects import ForwardFile, file_object_sink
+
+
+def _is_special(path: str) -> bool:
+    try:
+        return not stat.S_ISREG(os.stat(path).st_mode)
+    except FileNotFoundError:
+        return False
+
+
+async def _close(source: FileSource | None) -> None:
+    if source:
+        await source.aclose()
+
+
+async def _abort(sink: FileSink | None) -> None:
+    if sink:
+        await sink.abort()
+
+
+class LocalStore(Store):
+    async def open(self, location: str) -> RangeSource | ForwardSource:
+        def open_regular() -> FileSource | None:
+            return None if _is_special(location) else FileSource(io.FileIO(location), location, owned=True)
+
+        with os_errors(location):
+            if source := await open_in_thread(open_regular, _close):
+                return source
+            # Opening a pipe waits for its other end, maybe for ever.
+            return ForwardFile(await in_thread(io.FileIO, location, abandon=True), owned=True)
+
+    async def create(self, location: str, mode: WriteMode) -> PartSink:
+        def create_regular() -> FileSink | None:
+            return None if _is_special(location) else FileSink(location, mode)
+
+        with os_errors(location):
+            if sink := await open_in_thread(create_regular, _abort):
+                return sink
+            # A rename would replace the pipe or device itself.
+            file = await in_thread(partial(io.FileIO, location, "w"), abandon=True)
+            return file_object_sink(file, owned=True)

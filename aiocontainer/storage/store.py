@@ -1,0 +1,73 @@
+"""Turns a location into an open source or sink."""
+
+import importlib
+import os
+from collections.abc import AsyncIterable, Awaitable, Callable
+from typing import Any, Protocol, TypeAlias
+
+from ..errors import UsageError, located
+from ..runtime.buffers import Buffer
+from ..runtime.tasks import in_thread
+from .base import ForwardSource, PartSink, RangeSource, Sink, Source, Store, WriteMode
+from .local import LocalStore
+from .names import as_text, display_name, scheme_of
+from .objects import create_object, open_object
+from .options import StorageOptions
+
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> Any: ...
+
+
+class _Writable(Protocol):
+    def write(self, data: Any, /) -> Any: ...
+
+
+Path: TypeAlias = str | os.PathLike[str]
+SourceLike: TypeAlias = Path | Buffer | _Readable | AsyncIterable[Buffer] | Source
+Destination: TypeAlias = Path | _Writable | Callable[[memoryview], Awaitable[int | None] | int | None] | Sink
+
+# Imported on first use, in a thread: aiohttp and botocore take longer to load than all the rest.
+_REMOTE_STORES = {
+    "http": (".http", "HttpStore"),
+    "https": (".http", "HttpStore"),
+    "s3": (".s3.store", "S3Store"),
+}
+
+
+class Stores:
+    """The stores that one call or handle uses, and their connections."""
+
+    def __init__(self, options: StorageOptions) -> None:
+        self.options = options
+        self._open: dict[str, Store] = {"": LocalStore()}
+
+    async def open(self, location: SourceLike) -> RangeSource | ForwardSource:
+        text = as_text(location)
+        if text is None:
+            return await open_object(location)
+        with located(display_name(text)):
+            return await (await self.of(text)).open(text)
+
+    async def create(self, location: Destination, mode: WriteMode) -> PartSink:
+        text = as_text(location)
+        if text is None:
+            return create_object(location)
+        with located(display_name(text)):
+            return await (await self.of(text)).create(text, mode)
+
+    async def of(self, location: str) -> Store:
+        scheme = scheme_of(location)
+        if scheme not in self._open:
+            if scheme not in _REMOTE_STORES:
+                known = ", ".join(f"{name}://" for name in ("file", *_REMOTE_STORES))
+                raise UsageError(f"{scheme}:// is not one of {known}", source=display_name(location))
+            module_name, class_name = _REMOTE_STORES[scheme]
+            module = await in_thread(importlib.import_module, module_name, __package__)
+            if scheme not in self._open:
+                self._open[scheme] = getattr(module, class_name)(self.options)
+        return self._open[scheme]
+
+    async def aclose(self) -> None:
+        while self._open:
+            await self._open.popitem()[1].aclose()

@@ -1,0 +1,51 @@
+"""Says what a file is, from its first bytes, when it is not what was expected."""
+
+import re
+
+from ..errors import FormatError, TruncatedError
+from .input import Input
+
+HEAD = 512
+
+_KINDS = [
+    (rb"version https://git-lfs", "a Git LFS pointer, not the file it stands for; run `git lfs pull`"),
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--)", "an HTML page, probably an error or login page"),
+    (rb"\s*<(\?xml|Error>)", "an XML document, probably a server's error reply"),
+    (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", "a checkpoint in torch's pre-1.6 stream format"),
+    (rb"PYTORCH1", "a file in PyTorch's 2018 preview container"),
+    (rb".{257}ustar", "a tar archive, as in torch's earliest tar format; re-save it with torch, or unpack it"),
+    (rb".{4}\0{4}\{", "a safetensors file"),
+    (rb"\x1f\x8b\x08", "gzip-compressed; decompress it first"),
+    (rb"\x28\xb5\x2f\xfd", "zstd-compressed; decompress it first"),
+    (rb"\x93NUMPY", "a NumPy .npy file"),
+    (rb"GGUF", "a GGUF model"),
+    (rb"\x89HDF", "an HDF5 file"),
+    (rb"\x80[\x02-\x05]", "a plain pickle, not written by torch.save"),
+    (rb'\s*\{\s*"', "JSON text"),
+]
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """Whether the first 8 bytes are followed by their masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in head[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    crc ^= 0xFFFFFFFF
+    return head[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+async def explain_unreadable(source: Input, expected: str) -> FormatError:
+    head = bytes(await source.read(0, min(HEAD, source.size)))
+    if not head:
+        return TruncatedError("the file is empty (0 bytes)", source=source.name)
+    if b"PK\x03\x04".startswith(head[:4]):
+        reason = (
+            f"this ZIP archive of {source.size} bytes does not end with its directory: "
+            "it was cut short, as by an interrupted download or save, or other data was joined to it"
+        )
+        return TruncatedError(reason, source=source.name)
+    kinds = (kind for pattern, kind in _KINDS if re.match(pattern, head, re.DOTALL))
+    kind = "a TFRecord file" if _is_tfrecord(head) else next(kinds, f"of an unknown kind, and starts {head[:16]!r}")
+    return FormatError(f"this is not {expected}: the file ({source.size} bytes) is {kind}", source=source.name)

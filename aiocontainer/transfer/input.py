@@ -1,0 +1,164 @@
+"""Concurrent ranged reads into their final buffers, with a CRC-32 taken on the way."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+from ..errors import TruncatedError, UsageError
+from ..runtime.buffers import scratch
+from ..runtime.checksums import crc32, crc32_share
+from ..runtime.limits import KiB, Lane, Limits, MiB
+from ..runtime.progress import Progress
+from ..runtime.tasks import CORES, Tasks, in_thread
+from ..storage.base import AsyncSource, LocalSource, RangeSource
+from .plan import Request, Segment, Span, plan
+
+_LARGEST_BLOCK = 8 * MiB
+_FITS_IN_CACHE = 512 * KiB
+_LOCAL_READERS = min(16, 2 * CORES)
+
+
+class Input:
+    """An open source and its share of the limits."""
+
+    def __init__(self, source: RangeSource, limits: Limits) -> None:
+        self.name, self.size, self.limits = source.name, source.size, limits
+        #: Buffers larger than this are filled by several requests. By default it follows the job's size.
+        self.split_above: int | None = None
+        self._sources = [source]
+        self._turn = itertools.count()
+        self._lane = Lane(limits)
+        self._crc_lock = threading.Lock()
+        self._fetches: set[Tasks] = set()
+        self._closed = False
+
+    @property
+    def width(self) -> int:
+        """How many requests are worth having in flight."""
+        if all(isinstance(source, LocalSource) for source in self._sources):
+            return min(self.limits.concurrency, _LOCAL_READERS)
+        return self.limits.concurrency
+
+    def add_mirror(self, mirror: "Input") -> None:
+        """Spread requests over another source of the same bytes too."""
+        self._sources += mirror._sources
+
+    def block_size(self, total: int) -> int:
+        """Large enough to hide a request's cost, and small enough to keep all the workers busy."""
+        return max(MiB, min(_LARGEST_BLOCK, min(total, self.limits.memory) // self.width))
+
+    async def read(self, offset: int, size: int) -> bytearray:
+        out = bytearray(size)
+        await self.fetch([Span(offset, size, memoryview(out))], checksum=False)
+        return out
+
+    async def fetch(
+        self,
+        spans: Sequence[Span],
+        *,
+        checksum: bool = True,
+        progress: Progress | None = None,
+        lane: Lane | None = None,
+    ) -> None:
+        """Read `spans`, which should be in file order. Once this ends, in any way, nothing writes to them."""
+        lane = lane or self._lane
+        block_size = self.block_size(sum(span.size for span in spans))
+        if self.split_above is not None:
+            block_size = min(block_size, max(self.split_above, 64 * KiB))
+        async with Tasks() as tasks:
+            self._fetches.add(tasks)
+            try:
+                for request in plan(spans, block_size, self.split_above or 0):
+                    if request.offset + request.size > self.size:
+                        reason = f"the file ends here, before byte {request.offset + request.size}"
+                        raise TruncatedError(reason, source=self.name, offset=self.size)
+                    source = self._sources[next(self._turn) % len(self._sources)]
+                    memory = request.staged_size
+                    if isinstance(source, AsyncSource) and source.copies and len(request.segments) > 1:
+                        memory += request.size
+                    await tasks.wait_until_below(self.width)
+                    await lane.take(memory)
+                    tasks.start(self._run(source, request, checksum, progress), partial(lane.give_back, memory))
+                await tasks.join()
+            finally:
+                self._fetches.discard(tasks)
+        self._check_open()
+
+    async def aclose(self) -> None:
+        """Stop the reads that other tasks still have in flight, then close the source."""
+        if not self._closed:
+            self._closed = True
+            for tasks in list(self._fetches):
+                await tasks.aclose()
+            await self._sources[0].aclose()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the reader is closed", source=self.name)
+
+    async def _run(self, source: RangeSource, request: Request, checksum: bool, progress: Progress | None) -> None:
+        self._check_open()
+        if isinstance(source, LocalSource):
+            await in_thread(self._read_local, source, request, checksum)
+        else:
+            buffers = _buffers(request)
+            await source.read(request.offset, buffers)
+            await in_thread(self._absorb_all, request, buffers, checksum)
+        if progress:
+            progress.advance(request.size)
+
+    def _read_local(self, source: LocalSource, request: Request, checksum: bool) -> None:
+        for segment, buffer in zip(request.segments, _buffers(request), strict=True):
+            if segment.out is None or not checksum:
+                source.read_at(segment.offset, buffer)
+                self._absorb(segment, buffer, checksum)
+                continue
+            crc = 0
+            for start in range(0, len(buffer), _FITS_IN_CACHE):
+                chunk = buffer[start : start + _FITS_IN_CACHE]
+                source.read_at(segment.offset + start, chunk)
+                crc = crc32(chunk, crc)
+            self._add_crc(*segment.pieces[0], crc)
+        source.check_unchanged()
+
+    def _absorb_all(self, request: Request, buffers: list[memoryview], checksum: bool) -> None:
+        for segment, buffer in zip(request.segments, buffers, strict=True):
+            self._absorb(segment, buffer, checksum)
+
+    def _absorb(self, segment: Segment, buffer: memoryview, checksum: bool) -> None:
+        """Check the pieces that `buffer` holds, and pass on those that are not yet in place."""
+        base, staged = segment.offset, segment.out is None
+        for span, position, length in segment.pieces:
+            start = span.offset + position - base
+            if staged and not position:
+                span.before = buffer[start - span.lead : start].tobytes()
+            if not length:
+                continue
+            data = buffer[start : start + length]
+            if checksum and length == span.size:
+                span.crc = crc32(data)
+            elif checksum:
+                self._add_crc(span, position, length, crc32(data))
+            if not isinstance(span.out, memoryview):
+                span.out(position, data)
+            elif staged:
+                span.out[:] = data
+
+    def _add_crc(self, span: Span, position: int, length: int, crc: int) -> None:
+        share = crc32_share(crc, span.size - position - length)
+        with self._crc_lock:
+            span.crc ^= share
+
+
+def _buffers(request: Request) -> list[memoryview]:
+    """Where each segment is read to. The staged ones share one block of scratch."""
+    room, buffers = scratch(request.staged_size), []
+    for segment in request.segments:
+        if segment.out is None:
+            size = segment.end - segment.offset
+            buffers.append(room[:size])
+            room = room[size:]
+        else:
+            buffers.append(segment.out)
+    return buffers

@@ -1,0 +1,90 @@
+"""Groups the spans that a format wants into requests: small ones merged, large ones split. No I/O."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
+
+from ..runtime.limits import KiB, MiB
+
+#: Takes a position within a span and the bytes there, which are valid until it returns. It is called in
+#: worker threads, in any order and concurrently. Positions are multiples of `WINDOW`.
+Deliver: TypeAlias = Callable[[int, memoryview], None]
+
+WINDOW = MiB
+_SMALLEST_DIRECT = 64 * KiB  # below this a copy costs less than a buffer of its own in the request
+_GAP_ALWAYS_READ = KiB
+_MOST_PIECES = 4096
+
+
+class Span:
+    """A range to read, and where its bytes go. Reading sets `crc`, and `before` to the `lead` bytes ahead."""
+
+    __slots__ = ("before", "crc", "lead", "offset", "out", "size")
+
+    def __init__(self, offset: int, size: int, out: memoryview | Deliver, lead: int = 0) -> None:
+        self.offset, self.size, self.out, self.lead = offset, size, out, lead
+        self.crc, self.before = 0, b""
+
+
+Piece: TypeAlias = tuple[Span, int, int]  # the span, a position in it, a length
+
+
+class Segment:
+    """A stretch of a request: one piece that goes straight to `out`, or several that go through scratch."""
+
+    __slots__ = ("end", "offset", "out", "pieces")
+
+    def __init__(self, offset: int, out: memoryview | None = None) -> None:
+        self.offset, self.end, self.out = offset, offset + len(out or b""), out
+        self.pieces: list[Piece] = []
+
+
+class Request:
+    """One contiguous range."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+        self.segments: list[Segment] = []
+
+    @property
+    def size(self) -> int:
+        return self.segments[-1].end - self.offset
+
+    @property
+    def staged_size(self) -> int:
+        return sum(segment.end - segment.offset for segment in self.segments if segment.out is None)
+
+
+def plan(spans: Iterable[Span], block_size: int, never_split: int = 0) -> Iterator[Request]:
+    """Requests of at most about `block_size` bytes. Spans that are in file order are merged."""
+    window = max(WINDOW, block_size - block_size % WINDOW)
+    request, staged, end, count = Request(0), None, 0, 0
+    for span in spans:
+        size, out = span.size, span.out
+        direct = out if size >= _SMALLEST_DIRECT and type(out) is memoryview else None
+        step = window if direct is None else max(block_size, size if size <= never_split else 0)
+        for position in range(0, size, step) if size > step else (0,):
+            length = min(step, size - position)
+            first = span.offset + position
+            start = first if position else first - span.lead
+            gap = start - end
+            # A gap is read and dropped only while that adds little to the bytes moved.
+            near = 0 <= gap <= _GAP_ALWAYS_READ or 0 <= gap <= length >> 3
+            if not count or not near or first + length - request.offset > block_size or count >= _MOST_PIECES:
+                if count:
+                    yield request
+                request, staged, end, count = Request(start), None, start, 0
+            if direct is None or first > end:
+                if staged is None:
+                    staged = Segment(end)
+                    request.segments.append(staged)
+                staged_length = length if direct is None else 0
+                staged.pieces.append((span, position, staged_length))
+                staged.end = first + staged_length
+            if direct is not None:
+                segment = Segment(first, direct[position : position + length])
+                segment.pieces.append((span, position, length))
+                request.segments.append(segment)
+                staged = None
+            end, count = first + length, count + 1
+    if count:
+        yield request

@@ -1,0 +1,48 @@
+"""What one call or handle has open: connections, inputs and limits."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from ..runtime.limits import Limits
+from ..runtime.tasks import shielded
+from ..storage.base import ForwardSource, WriteMode
+from ..storage.options import StorageOptions
+from ..storage.spool import spool
+from ..storage.store import Destination, SourceLike, Stores
+from .input import Input
+from .output import Output
+
+
+class Session:
+    def __init__(self, limits: Limits | None, storage_options: Mapping[str, Any] | None) -> None:
+        self.limits = limits or Limits()
+        self.stores = Stores(StorageOptions.parse(storage_options))
+        self._inputs: list[Input] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def open(self, location: SourceLike) -> Input:
+        """Open a source for random access. It is closed with the session."""
+        source = await self.stores.open(location)
+        if isinstance(source, ForwardSource):
+            source = await spool(source, self.stores.options)
+        self._inputs.append(Input(source, self.limits))
+        return self._inputs[-1]
+
+    async def create(self, location: Destination, mode: WriteMode) -> Output:
+        """Open a destination. The caller must commit or abort it."""
+        return Output(await self.stores.create(location, mode), self.limits)
+
+    async def aclose(self) -> None:
+        await shielded(self._close())
+
+    async def _close(self) -> None:
+        try:
+            while self._inputs:
+                await self._inputs.pop().aclose()
+        finally:
+            await self.stores.aclose()
