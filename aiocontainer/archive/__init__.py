@@ -1,0 +1,1 @@
+"""The ZIP container of `torch.save`."""

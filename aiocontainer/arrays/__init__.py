@@ -1,0 +1,1 @@
+"""Dtypes, aligned memory and, loaded only on demand, torch tensors."""
