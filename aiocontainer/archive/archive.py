@@ -7,16 +7,16 @@ from typing import TypeAlias
 
 from ..arrays.memory import aligned_empty
 from ..errors import ChecksumError, FormatError, LimitError, MissingRecordError, located
-from ..runtime.buffers import copy_bytes
+from ..runtime.buffers import copy_bytes, scratch
 from ..runtime.checksums import crc32_share
 from ..runtime.limits import KiB, Lane, MiB
 from ..runtime.progress import Progress
 from ..runtime.tasks import CORES, gather, in_thread
 from ..transfer.ahead import ReadAhead
+from ..transfer.identify import explain_unreadable
 from ..transfer.input import Input
 from ..transfer.plan import WINDOW, Deliver, Span
 from . import layout
-from ..transfer.identify import explain_unreadable
 from .inflate import Inflater
 from .layout import Entry
 
@@ -74,12 +74,21 @@ class Archive:
         return contents
 
     async def offset_of(self, entry: Entry) -> int:
-        header = await self.source.read(entry.header, layout.LOCAL.size + len(entry.path))
+        return (await self.offsets_of([entry]))[0]
+
+    async def offsets_of(self, entries: Sequence[Entry]) -> list[int]:
+        """Where their payloads start, from their local headers."""
+        headers = [scratch(layout.LOCAL.size + len(entry.path)) for entry in entries]
+        spans = [Span(entry.header, len(out), out) for entry, out in zip(entries, headers, strict=True)]
+        await self.source.fetch(spans, checksum=False)
         with located(self.source.name):
-            return entry.payload_offset(header)
+            return [entry.payload_offset(header) for entry, header in zip(entries, headers, strict=True)]
 
     async def read(
-        self, wanted: Sequence[tuple[Entry, Target]], progress: Progress | None = None, lane: Lane | None = None
+        self,
+        wanted: Sequence[tuple[Entry, Target]],
+        progress: Progress | None = None,
+        lane: Lane | None = None,
     ) -> None:
         """Read whole records concurrently, and check them."""
         fetch = partial(self.source.fetch, checksum=self.verify, progress=progress, lane=lane)
@@ -101,7 +110,9 @@ class Archive:
             await self.source.fetch([span], checksum=self.verify and not inflater, lane=lane)
             return span
 
-        sizes = ((start, min(block_size, entry.stored_size - start)) for start in range(0, entry.stored_size, block_size))
+        sizes = (
+            (start, min(block_size, entry.stored_size - start)) for start in range(0, entry.stored_size, block_size)
+        )
         jobs = ((size, partial(read_block, start, size)) for start, size in sizes)
         last = None
         with located(self.source.name):

@@ -19,11 +19,15 @@ class Chunks:
     """
 
     def __init__(
-        self, windows: AsyncGenerator[memoryview, None], size: int, chunk_size: int, ended: Callable[[Self], object]
+        self,
+        windows: AsyncGenerator[memoryview, None],
+        size: int,
+        chunk_size: int,
+        ended: Callable[["Chunks"], object],
     ) -> None:
         self._windows, self._remaining, self._chunk_size, self._ended = windows, size, chunk_size, ended
         self._window = memoryview(b"")
-        self._stopped = False
+        self._stopped = self._waiting = False
 
     def __aiter__(self) -> Self:
         return self
@@ -65,7 +69,7 @@ class Chunks:
         if not self._stopped:
             self._stopped = True
             self._ended(self)
-            if not self._windows.ag_running:  # else closing the source ends it, in the task that waits for it
+            if not self._waiting:  # else closing the source ends it, in the task that waits for it
                 await shielded(self._windows.aclose())
 
     async def _advance(self) -> None:
@@ -73,10 +77,13 @@ class Chunks:
             raise UsageError("these chunks were closed, failed or were cancelled before their end")
         if not self._window:
             try:
+                self._waiting = True
                 self._window = await anext(self._windows)
             except BaseException:
-                await self.aclose()
+                self._stopped = True  # the error has ended the generator
                 raise
+            finally:
+                self._waiting = False
 
     def _take(self, size: int) -> memoryview:
         data, self._window = self._window[:size], self._window[size:]

@@ -117,6 +117,9 @@ class OpenRecord:
         self.entry, self._header = encoder.begin(name, size, layout.DEFLATED if self._deflater else layout.STORED)
         self.entry.size = 0
         self._first_stored = b""
+        #: If set, `marks` gets the running CRC at each multiple of this many bytes.
+        self.mark_every = 0
+        self.marks: list[int] = []
 
     def add(self, data: Piece) -> Iterator[Piece]:
         if self._header:
@@ -126,8 +129,7 @@ class OpenRecord:
         if self._declared is not None and entry.size + len(data) > self._declared:
             raise UsageError(f"the data is longer than the size given, {self._declared}", record=self._name)
         for chunk in slices(data, MiB) if isinstance(data, memoryview) else (data,):
-            entry.crc = crc32(chunk, entry.crc)
-            entry.size += len(chunk)
+            self._checksum(memoryview(chunk))
             yield self._stored(self._deflater.compress(chunk) if self._deflater else chunk)
 
     def close(self) -> Iterator[Piece]:
@@ -138,6 +140,16 @@ class OpenRecord:
         if self._deflater:
             yield self._stored(self._deflater.flush())
         yield self._encoder.end(self.entry, self._first_stored)
+
+    def _checksum(self, chunk: memoryview) -> None:
+        entry, block, start = self.entry, self.mark_every, 0
+        crc, mark = entry.crc, self.marks.append
+        for end in range(block - entry.size % block, len(chunk) + 1, block) if block else ():
+            crc = crc32(chunk[start:end], crc)
+            mark(crc)
+            start = end
+        entry.crc = crc32(chunk[start:], crc)
+        entry.size += len(chunk)
 
     def _stored(self, piece: Piece) -> Piece:
         if self.entry.stored_size < 8:

@@ -24,7 +24,7 @@ class Inflater:
         while not stream.eof:
             try:
                 output = stream.decompress(data, WINDOW - len(self._window))
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]
                 raise self._damaged(f"the deflated data is damaged ({error})") from None
             data = stream.unconsumed_tail
             self._size += len(output)

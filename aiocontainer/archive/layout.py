@@ -16,7 +16,12 @@ from ..runtime.limits import MiB
 
 STORED, DEFLATED = 0, 8
 LOCAL_MAGIC, DESCRIPTOR_MAGIC = b"PK\x03\x04", b"PK\x07\x08"
-_CENTRAL_MAGIC, _END64_MAGIC, _LOCATOR_MAGIC, _END_MAGIC = b"PK\x01\x02", b"PK\x06\x06", b"PK\x06\x07", b"PK\x05\x06"
+_CENTRAL_MAGIC, _END64_MAGIC, _LOCATOR_MAGIC, _END_MAGIC = (
+    b"PK\x01\x02",
+    b"PK\x06\x06",
+    b"PK\x06\x07",
+    b"PK\x05\x06",
+)
 
 LOCAL = struct.Struct("<4sHHH16xHH")
 _CENTRAL = struct.Struct("<4s2xHHH4xIIIHHH8xI")
@@ -44,7 +49,15 @@ class Entry:
     __slots__ = ("crc", "end", "flags", "header", "method", "name", "path", "size", "stored_size", "wide")
 
     def __init__(
-        self, path: bytes, flags: int, method: int, crc: int, stored_size: int, size: int, header: int, wide: bool
+        self,
+        path: bytes,
+        flags: int,
+        method: int,
+        crc: int,
+        stored_size: int,
+        size: int,
+        header: int,
+        wide: bool,
     ) -> None:
         self.path, self.flags, self.method, self.crc = path, flags, method, crc
         self.stored_size, self.size, self.header, self.wide = stored_size, size, header, wide
@@ -111,7 +124,8 @@ def find_end(tail: bytes | bytearray, file_size: int) -> End | None:
 
 
 def parse_directory(directory: bytes, end: End) -> list[Entry]:
-    entries, position, unpack = [], 0, _CENTRAL.unpack_from
+    entries: list[Entry] = []
+    position, unpack = 0, _CENTRAL.unpack_from
     try:
         while position < len(directory) and len(entries) <= MAX_RECORDS:
             magic, _, flags, method, crc, stored_size, size, name_length, extra, comment, header = unpack(
@@ -193,7 +207,16 @@ def central_entry(entry: Entry) -> bytes:
             sizes = OVERFLOW, OVERFLOW
     version, path = 20 if entry.method else 0, entry.path
     fixed = _CENTRAL.pack(
-        _CENTRAL_MAGIC, version, entry.flags, entry.method, entry.crc, *sizes, len(path), len(extra), 0, header
+        _CENTRAL_MAGIC,
+        version,
+        entry.flags,
+        entry.method,
+        entry.crc,
+        *sizes,
+        len(path),
+        len(extra),
+        0,
+        header,
     )
     return fixed + path + extra
 

@@ -104,7 +104,11 @@ class ArchiveReader(Handle):
         return (await self.read_many([name], allocator=allocator, progress=progress))[name]
 
     async def read_many(
-        self, names: Iterable[str], *, allocator: Allocator | None = None, progress: ProgressCallback | None = None
+        self,
+        names: Iterable[str],
+        *,
+        allocator: Allocator | None = None,
+        progress: ProgressCallback | None = None,
     ) -> dict[str, ByteArray]:
         """Several records, read concurrently, with neighbours sharing requests."""
         allocator, distinct = allocator or self._allocator, list(dict.fromkeys(names))
@@ -192,7 +196,10 @@ class ArchiveReader(Handle):
                 raise UsageError(f"this extra source is not the same file as {source.name}", source=mirror.name)
             source.add_mirror(mirror)
         source.split_above = self._parallel_threshold
-        self._found, self._identity = archive, (settings.get(ID_RECORD, b"").decode(errors="replace"), version)
+        self._found, self._identity = (
+            archive,
+            (settings.get(ID_RECORD, b"").decode(errors="replace"), version),
+        )
         report(self._hook, "reader", self.serialization_id, archive.name, source.size)
 
     async def _finish(self, error: BaseException | None) -> None:

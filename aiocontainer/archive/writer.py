@@ -73,7 +73,9 @@ class ArchiveWriter(Handle):
             raise UsageError("the serialization id is known only after the writer has closed")
         return self._encoder.serialization_id
 
-    async def write(self, name: str, data: RecordData, *, compress: bool | int = False, size: int | None = None) -> None:
+    async def write(
+        self, name: str, data: RecordData, *, compress: bool | int = False, size: int | None = None
+    ) -> None:
         """Write one record from a buffer, or from an iterable or async iterable of buffers.
 
         `compress` deflates it, and may be a level from 1 to 9. `size` is an iterable's length in bytes, if

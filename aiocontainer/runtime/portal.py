@@ -55,13 +55,17 @@ class Portal:
 
         def start() -> None:
             started.append(self._loop.create_task(run()))
-            started[0].add_done_callback(lambda _: outcome.done() or outcome.set_exception(InterruptedError()))
+            started[0].add_done_callback(never_ran)
+
+        def never_ran(_: object = None) -> None:
+            if not outcome.done():
+                outcome.set_exception(InterruptedError())
 
         def cancel() -> None:
             if started:
                 started[0].cancel()
             else:
-                outcome.set_exception(InterruptedError())
+                never_ran()
 
         try:
             self._loop.call_soon_threadsafe(start)

@@ -69,9 +69,7 @@ class Tasks:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def start(
-        self, work: Coroutine[Any, Any, T], cleanup: Callable[[], object] | None = None
-    ) -> asyncio.Task[T]:
+    def start(self, work: Coroutine[Any, Any, T], cleanup: Callable[[], object] | None = None) -> asyncio.Task[T]:
         """Start `work`. `cleanup` runs when it ends, even if it is cancelled before its first step."""
 
         def ended(task: asyncio.Task[T]) -> None:

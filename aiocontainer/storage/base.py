@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from ..errors import TruncatedError, UsageError
-from ..runtime.limits import MiB
+from ..runtime.limits import Limits, MiB
+from .names import display_name
 
 
 @runtime_checkable
@@ -49,7 +50,7 @@ class AsyncSource(OpenSource, ABC):
     """Random access through the event loop."""
 
     size: int
-    #: Whether a read into several buffers goes through a temporary one, which the budget must cover.
+    #: Whether a read goes through a temporary one, which the budget must cover.
     copies = False
 
     @abstractmethod
@@ -86,6 +87,8 @@ class WriteMode:
     overwrite: bool = True
     durable: bool = True
     size_hint: int | None = None
+    #: For a sink that buffers by itself.
+    limits: Limits = field(default_factory=Limits)
 
 
 class PartSink(ABC):
@@ -111,11 +114,28 @@ class PartSink(ABC):
 class Store(ABC):
     """The files behind one URL scheme."""
 
+    can_list = True
+
+    def names_a_folder(self, location: str) -> bool:
+        """Whether its form alone says so."""
+        return location.endswith("/") or "/" not in location.partition("://")[2]
+
     @abstractmethod
     async def open(self, location: str) -> RangeSource | ForwardSource: ...
 
     async def create(self, location: str, mode: WriteMode) -> PartSink:
         raise UsageError("this kind of location can only be read")
+
+    async def list(self, folder: str) -> Sequence[str]:
+        """The names of the files directly in `folder`. Empty if there is no such folder."""
+        raise UsageError("this kind of location cannot be listed", source=display_name(folder))
+
+    async def delete(self, location: str) -> None:
+        """Remove a file, if it exists."""
+        raise UsageError("this kind of location can only be read", source=display_name(location))
+
+    async def make_folder(self, folder: str) -> None:  # noqa: B027
+        """Object stores have no need to."""
 
     async def aclose(self) -> None:  # noqa: B027
         """Close its connections."""

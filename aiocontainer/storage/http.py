@@ -9,8 +9,8 @@ from yarl import URL
 
 from ..errors import StorageError, UsageError
 from .base import AsyncSource, ForwardSource, Store
-from .options import StorageOptions
 from .names import display_name
+from .options import StorageOptions
 from .remote import READ_STATUSES, open_remote
 from .transport import Response, Transport, status_error
 
@@ -65,8 +65,13 @@ class HttpObject:
 
 
 class HttpStore(Store):
+    can_list = False
+
     def __init__(self, options: StorageOptions) -> None:
         self.transport = Transport(options)
+
+    def names_a_folder(self, location: str) -> bool:
+        return "?" not in location and location.endswith("/")
 
     async def open(self, location: str) -> AsyncSource | ForwardSource:
         name = display_name(location)

@@ -3,6 +3,8 @@
 import io
 import os
 import stat
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from ..errors import os_errors
@@ -30,6 +32,9 @@ async def _abort(sink: FileSink | None) -> None:
 
 
 class LocalStore(Store):
+    def names_a_folder(self, location: str) -> bool:
+        return False
+
     async def open(self, location: str) -> RangeSource | ForwardSource:
         def open_regular() -> FileSource | None:
             return None if _is_special(location) else FileSource(io.FileIO(location), location, owned=True)
@@ -50,3 +55,19 @@ class LocalStore(Store):
             # A rename would replace the pipe or device itself.
             file = await in_thread(partial(io.FileIO, location, "w"), abandon=True)
             return file_object_sink(file, owned=True)
+
+    async def list(self, folder: str) -> Sequence[str]:
+        def files() -> Sequence[str]:
+            with os_errors(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
+                return [entry.name for entry in entries if entry.is_file()]
+            return []
+
+        return await in_thread(files)
+
+    async def delete(self, location: str) -> None:
+        with os_errors(location), suppress(FileNotFoundError):
+            await in_thread(os.unlink, location)
+
+    async def make_folder(self, folder: str) -> None:
+        with os_errors(folder):
+            await in_thread(partial(os.makedirs, folder, exist_ok=True))

@@ -211,6 +211,4 @@ def create_object(thing: Any) -> PartSink:
         return file_object_sink(thing)
     if callable(thing):
         return OrderedSink("<callback>", thing)
-    raise UsageError(
-        f"cannot write to {type(thing).__name__}: give a path, URL, binary file, write callback or Sink"
-    )
+    raise UsageError(f"cannot write to {type(thing).__name__}: give a path, URL, binary file, write callback or Sink")

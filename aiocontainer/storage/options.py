@@ -27,6 +27,10 @@ class StorageOptions:
     anonymous: bool = False
     part_size: int | None = None
     max_parts: int = 10_000
+    # The Hugging Face Hub
+    token: str | None = None
+    # gs:// and az://: obstore's configuration
+    cloud: Mapping[str, Any] = field(default_factory=dict)
     # Forward-only sources
     spool_dir: str | None = None
     spool_limit: int = 1024 * GiB

@@ -32,6 +32,9 @@ _REMOTE_STORES = {
     "http": (".http", "HttpStore"),
     "https": (".http", "HttpStore"),
     "s3": (".s3.store", "S3Store"),
+    "gs": (".cloud", "CloudStore"),
+    "az": (".cloud", "CloudStore"),
+    "hf": (".hub", "HubStore"),
 }
 
 
@@ -40,7 +43,7 @@ class Stores:
 
     def __init__(self, options: StorageOptions) -> None:
         self.options = options
-        self._open: dict[str, Store] = {"": LocalStore()}
+        self._open: dict[str, Store] = {}
 
     async def open(self, location: SourceLike) -> RangeSource | ForwardSource:
         text = as_text(location)
@@ -59,14 +62,23 @@ class Stores:
     async def of(self, location: str) -> Store:
         scheme = scheme_of(location)
         if scheme not in self._open:
-            if scheme not in _REMOTE_STORES:
-                known = ", ".join(f"{name}://" for name in ("file", *_REMOTE_STORES))
-                raise UsageError(f"{scheme}:// is not one of {known}", source=display_name(location))
-            module_name, class_name = _REMOTE_STORES[scheme]
-            module = await in_thread(importlib.import_module, module_name, __package__)
+            make_store = await self.import_for(location)
             if scheme not in self._open:
-                self._open[scheme] = getattr(module, class_name)(self.options)
+                self._open[scheme] = make_store(self.options)
         return self._open[scheme]
+
+    @staticmethod
+    async def import_for(location: str) -> Callable[[StorageOptions], Store]:
+        scheme = scheme_of(location)
+        if not scheme:
+            return lambda _: LocalStore()
+        if scheme not in _REMOTE_STORES:
+            known = ", ".join(f"{name}://" for name in ("file", *_REMOTE_STORES))
+            raise UsageError(f"{scheme}:// is not one of {known}", source=display_name(location))
+        module_name, class_name = _REMOTE_STORES[scheme]
+        module = await in_thread(importlib.import_module, module_name, __package__)
+        make_store: Callable[[StorageOptions], Store] = getattr(module, class_name)
+        return make_store
 
     async def aclose(self) -> None:
         while self._open:

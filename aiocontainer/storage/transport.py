@@ -44,6 +44,10 @@ class BadRequestError(StorageError):
     """The server does not understand or support the request."""
 
 
+class UnreachableError(StorageError):
+    """Every try failed."""
+
+
 _BY_STATUS: dict[int, type[StorageError]] = {
     400: BadRequestError,
     401: AccessDeniedError,
@@ -83,7 +87,7 @@ class Retries:
         self.failures += 1
         if self.failures > self._options.retries:
             reason = f"{failure}; gave up after {self.failures} tries"
-            raise StorageError(reason, source=self._name, offset=offset) from None
+            raise UnreachableError(reason, source=self._name, offset=offset) from None
         ceiling = min(_LONGEST_BACKOFF, self._options.backoff * 2.0 ** min(self.failures - 1, 32))
         # The system's generator: training code seeds the global one alike on every rank, and owns its state.
         await asyncio.sleep(max(failure.retry_after, ceiling * random.SystemRandom().uniform(0.5, 1.0)))

@@ -9,11 +9,17 @@ HEAD = 512
 
 _KINDS = [
     (rb"version https://git-lfs", "a Git LFS pointer, not the file it stands for; run `git lfs pull`"),
-    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--)", "an HTML page, probably an error or login page"),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--)",
+        "an HTML page, probably an error or login page",
+    ),
     (rb"\s*<(\?xml|Error>)", "an XML document, probably a server's error reply"),
     (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", "a checkpoint in torch's pre-1.6 stream format"),
     (rb"PYTORCH1", "a file in PyTorch's 2018 preview container"),
-    (rb".{257}ustar", "a tar archive, as in torch's earliest tar format; re-save it with torch, or unpack it"),
+    (
+        rb".{257}ustar",
+        "a tar archive, as in torch's earliest tar format; re-save it with torch, or unpack it",
+    ),
     (rb".{4}\0{4}\{", "a safetensors file"),
     (rb"\x1f\x8b\x08", "gzip-compressed; decompress it first"),
     (rb"\x28\xb5\x2f\xfd", "zstd-compressed; decompress it first"),

@@ -13,6 +13,7 @@ from ..runtime.progress import Progress
 from ..runtime.tasks import CORES, Tasks, in_thread
 from ..storage.base import AsyncSource, LocalSource, RangeSource
 from .plan import Request, Segment, Span, plan
+from .ring import Ring
 
 _LARGEST_BLOCK = 8 * MiB
 _FITS_IN_CACHE = 512 * KiB
@@ -26,6 +27,8 @@ class Input:
         self.name, self.size, self.limits = source.name, source.size, limits
         #: Buffers larger than this are filled by several requests. By default it follows the job's size.
         self.split_above: int | None = None
+        #: Where staged bytes wait, if not in ordinary memory.
+        self.ring: Ring | None = None
         self._sources = [source]
         self._turn = itertools.count()
         self._lane = Lane(limits)
@@ -75,7 +78,7 @@ class Input:
                         raise TruncatedError(reason, source=self.name, offset=self.size)
                     source = self._sources[next(self._turn) % len(self._sources)]
                     memory = request.staged_size
-                    if isinstance(source, AsyncSource) and source.copies and len(request.segments) > 1:
+                    if isinstance(source, AsyncSource) and source.copies:
                         memory += request.size
                     await tasks.wait_until_below(self.width)
                     await lane.take(memory)
@@ -99,17 +102,21 @@ class Input:
 
     async def _run(self, source: RangeSource, request: Request, checksum: bool, progress: Progress | None) -> None:
         self._check_open()
+        ring, size = self.ring, request.staged_size
+        room = await ring.take(size) if ring else scratch(size)
+        buffers = _buffers(request, room)
         if isinstance(source, LocalSource):
-            await in_thread(self._read_local, source, request, checksum)
+            await in_thread(self._read_local, source, request, buffers, checksum)
         else:
-            buffers = _buffers(request)
             await source.read(request.offset, buffers)
             await in_thread(self._absorb_all, request, buffers, checksum)
+        if ring:
+            ring.give_back(room)
         if progress:
             progress.advance(request.size)
 
-    def _read_local(self, source: LocalSource, request: Request, checksum: bool) -> None:
-        for segment, buffer in zip(request.segments, _buffers(request), strict=True):
+    def _read_local(self, source: LocalSource, request: Request, buffers: list[memoryview], checksum: bool) -> None:
+        for segment, buffer in zip(request.segments, buffers, strict=True):
             if segment.out is None or not checksum:
                 source.read_at(segment.offset, buffer)
                 self._absorb(segment, buffer, checksum)
@@ -151,9 +158,9 @@ class Input:
             span.crc ^= share
 
 
-def _buffers(request: Request) -> list[memoryview]:
-    """Where each segment is read to. The staged ones share one block of scratch."""
-    room, buffers = scratch(request.staged_size), []
+def _buffers(request: Request, room: memoryview) -> list[memoryview]:
+    """Where each segment is read to. The staged ones share `room`."""
+    buffers = []
     for segment in request.segments:
         if segment.out is None:
             size = segment.end - segment.offset

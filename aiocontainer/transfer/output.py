@@ -117,7 +117,6 @@ class Output:
             await self.abort(error)
             raise
         self._ended = True
-        self.progress.finish()
 
     async def abort(self, cause: BaseException) -> None:
         """Leave nothing behind, even if cancelled. A failure to do so is noted on `cause`, and logged."""

@@ -56,7 +56,7 @@ class Request:
 
 def plan(spans: Iterable[Span], block_size: int, never_split: int = 0) -> Iterator[Request]:
     """Requests of at most about `block_size` bytes. Spans that are in file order are merged."""
-    window = max(WINDOW, block_size - block_size % WINDOW)
+    window = max(1, (block_size - _SMALLEST_DIRECT) // WINDOW) * WINDOW  # leaves room for a lead
     request, staged, end, count = Request(0), None, 0, 0
     for span in spans:
         size, out = span.size, span.out

@@ -1,6 +1,7 @@
 """What one call or handle has open: connections, inputs and limits."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from ..runtime.limits import Limits
@@ -35,7 +36,7 @@ class Session:
 
     async def create(self, location: Destination, mode: WriteMode) -> Output:
         """Open a destination. The caller must commit or abort it."""
-        return Output(await self.stores.create(location, mode), self.limits)
+        return Output(await self.stores.create(location, replace(mode, limits=self.limits)), self.limits)
 
     async def aclose(self) -> None:
         await shielded(self._close())

@@ -101,7 +101,7 @@ class Account:
 
         try:
             with _quietly():
-                client = self._session.create_client(
+                client: Any = self._session.create_client(
                     "s3",
                     region_name=region or self._default_region(),
                     endpoint_url=self._options.endpoint_url,

@@ -19,7 +19,13 @@ from ..remote import READ_STATUSES, open_remote
 from ..transport import Response, Transient, Transport, read_reply, status_error
 from .account import Account, Endpoint, account_for, sign
 
-_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId"}
+_EXPIRED = {
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "TokenRefreshRequired",
+    "InvalidToken",
+    "InvalidAccessKeyId",
+}
 _RETRIED = {
     "RequestTimeout",
     "InternalError",
@@ -133,7 +139,10 @@ class Bucket:
                     yield response
                     return
                 reply = Reply(response.status, response.headers, _parse(await read_reply(response)))
-            code, region = reply.text("Code"), reply.headers.get("x-amz-bucket-region") or reply.text("Region")
+            code, region = (
+                reply.text("Code"),
+                reply.headers.get("x-amz-bucket-region") or reply.text("Region"),
+            )
             if reply.status in (301, 307, 400) and region not in ("", endpoint.region) and not moved:
                 with located(name):
                     self._endpoint = await in_thread(self._account.endpoint, self._bucket, region)

@@ -1,5 +1,8 @@
 """`s3://bucket/key` locations. The key is taken literally, as the AWS CLI takes it."""
 
+from collections.abc import Sequence
+from urllib.parse import unquote_plus
+
 from ...errors import UsageError
 from ..base import AsyncSource, ForwardSource, PartSink, Store, WriteMode
 from ..options import StorageOptions
@@ -22,6 +25,24 @@ class S3Store(Store):
         if not mode.overwrite:
             await upload.refuse_existing()
         return upload
+
+    async def list(self, folder: str) -> Sequence[str]:
+        name, _, prefix = folder.partition("://")[2].partition("/")
+        bucket, prefix = await self._bucket(name), prefix.rstrip("/") + "/" if prefix else ""
+        query = {"list-type": "2", "prefix": prefix, "delimiter": "/", "encoding-type": "url"}
+        names = []
+        while True:
+            reply = await bucket.call("GET", "", query=query, expect="ListBucketResult")
+            decode = unquote_plus if reply.text("EncodingType") == "url" else str
+            names += [decode(key.text or "")[len(prefix) :] for key in reply.document.iterfind("{*}Contents/{*}Key")]
+            token = reply.text("NextContinuationToken")
+            if not token or token == query.get("continuation-token"):
+                return [name for name in names if name]
+            query["continuation-token"] = token
+
+    async def delete(self, location: str) -> None:
+        bucket, key = await self._object(location)
+        await bucket.call("DELETE", key, accept=[404])
 
     async def aclose(self) -> None:
         await self._transport.aclose()

@@ -8,32 +8,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from xml.sax.saxutils import escape
 
-from ...errors import AccessDeniedError, ContainerError, ExistingFileError, StorageError, UsageError
+from ...errors import AccessDeniedError, ContainerError, ExistingFileError, StorageError
 from ...runtime.checksums import crc32
-from ...runtime.limits import GiB, MiB
 from ...runtime.tasks import in_thread, shielded
 from ..base import PartSink, WriteMode
-from ..options import StorageOptions
+from ..parts import check_part_number, choose_part_size
 from ..transport import BadRequestError
 from .bucket import Bucket, Reply
 
-_PART = 8 * MiB
-_PART_IF_SIZE_UNKNOWN = 32 * MiB  # 10,000 of these hold 312 GiB
-_LARGEST_PART = 5 * GiB
 _CRC32, _MD5 = "x-amz-checksum-crc32", "Content-MD5"
 # Marks the object as this upload's, for when the reply to its commit is lost.
 _MARK = "x-amz-meta-aiocontainer-upload"
-
-
-def choose_part_size(options: StorageOptions, size_hint: int | None) -> int:
-    if size_hint is None:
-        return options.part_size or _PART_IF_SIZE_UNKNOWN
-    needed = -(-size_hint // options.max_parts)
-    part_size = options.part_size or max(_PART, (needed // MiB + 1) * MiB)
-    if not needed <= part_size <= _LARGEST_PART:
-        largest = min(part_size, _LARGEST_PART)
-        raise UsageError(f"{size_hint} bytes do not fit in {options.max_parts} parts of {largest} bytes")
-    return part_size
 
 
 def _checksum(header: str, buffers: Sequence[memoryview]) -> dict[str, str]:
@@ -75,12 +60,7 @@ class Upload(PartSink):
             self._whole_object = buffers
             return
         number = offset // self.part_size + 1
-        if number > self._options.max_parts:
-            raise UsageError(
-                f"the object outgrew {self._options.max_parts} parts of {self.part_size} bytes; "
-                "pass its size as size_hint= so that the parts are made large enough",
-                source=self.name,
-            )
+        check_part_number(self.name, number, self.part_size, self._options)
         query = {"partNumber": str(number), "uploadId": await self._started()}
         checksum = await in_thread(_checksum, self._checksum_header, buffers)
         reply = await self._bucket.call("PUT", self._key, query=query, headers=checksum, body=buffers)

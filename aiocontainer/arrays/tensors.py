@@ -1,0 +1,102 @@
+"""torch tensors as bytes and views. Importing this imports torch."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..errors import UsageError
+from . import staging
+from .dtypes import BY_NAME, DType
+from .payloads import Payload, Produced, memory_at
+from .strided import View
+
+TO_TORCH: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)
+}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+
+_SHARDED = (
+    ("torch.distributed.tensor", "DTensor"),
+    ("torch.distributed._shard.sharded_tensor", "ShardedTensorBase"),
+)
+
+
+def refuse_sharded(tensor: torch.Tensor, what: str) -> None:
+    for module, name in _SHARDED:
+        if isinstance(tensor, getattr(sys.modules.get(module), name, ())):
+            raise UsageError(
+                f"{what} is a {type(tensor).__name__}, and this rank holds only its own part; "
+                "gather it first (`full_tensor()`), or use torch.distributed.checkpoint"
+            )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary strided tensor with memory of its own."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.dtype in FROM_TORCH
+    )
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    dtype, offset = FROM_TORCH[tensor.dtype], int(tensor.storage_offset())
+    return View(dtype, offset, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg())
+
+
+def own_bytes(tensor: torch.Tensor) -> memoryview | None:
+    """The tensor's memory, if that holds its elements in C order and can be reached from the host."""
+    if staging.is_host(tensor.device) and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        # Not through .numpy(), which would mark the storage as never to be resized.
+        return memory_at(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
+    return None
+
+
+def check_allocated(tensor: torch.Tensor, what: str) -> None:
+    if view_of(tensor).byte_range()[1] > tensor.untyped_storage().nbytes():
+        raise UsageError(f"{what} has had its memory freed, as FSDP does with the parameters that it shards")
+
+
+def tensor_payload(tensor: torch.Tensor) -> Payload:
+    direct = own_bytes(tensor)
+    return Produced(tensor.nbytes, partial(staging.tensor_pieces, tensor.detach())) if direct is None else direct
+
+
+def storage_payload(storage: torch.UntypedStorage) -> Payload:
+    if staging.is_host(storage.device):
+        return memory_at(storage.data_ptr(), storage.nbytes(), storage)
+    return tensor_payload(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+
+
+class TensorMaker:
+    """Makes tensors that view one storage, which is host memory or a uint8 tensor."""
+
+    __slots__ = ("_memory", "_owner")
+
+    def __init__(self, memory: memoryview | torch.Tensor) -> None:
+        self._memory: Any = memory
+        self._owner = None if isinstance(memory, memoryview) else memory
+
+    def storage(self) -> torch.UntypedStorage:
+        if self._owner is None:
+            empty = not len(self._memory)
+            self._owner = torch.empty(0, device="cpu") if empty else torch.frombuffer(self._memory, dtype=torch.uint8)
+        return self._owner.untyped_storage()
+
+    def tensor(self, view: View) -> torch.Tensor:
+        dtype, shape = TO_TORCH[view.dtype], view.shape
+        if self._owner is None and (size := len(self._memory)) and not size % view.dtype.size:
+            # The usual case, a storage's only tensor, in as few calls into torch as possible.
+            tensor = self._owner = torch.frombuffer(self._memory, dtype=dtype)
+            if shape != (size // view.dtype.size,) or view.stride != (1,):
+                tensor.as_strided_(shape, view.stride, view.offset)
+        else:
+            storage = self.storage()
+            tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, view.offset, shape, view.stride)
+        if view.conj or view.neg:
+            torch._C._set_conj(tensor, view.conj)
+            torch._C._set_neg(tensor, view.neg)
+        return tensor

@@ -1,0 +1,104 @@
+"""What the one restore path and the one save path need from a format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...archive.archive import Target
+from ...arrays.payloads import Payload
+from ...runtime.limits import Lane
+from ...runtime.progress import Progress
+from ...runtime.tasks import in_thread
+from ...transfer.input import Input
+from ...transfer.output import Piece
+from ...transfer.plan import Deliver, Span
+from ..nodes import StorageRef
+
+
+class Partial(NamedTuple):
+    """Ranges of one storage. `deliver` takes positions within the storage, and may be given more than these."""
+
+    storage: StorageRef
+    ranges: list[tuple[int, int]]
+    deliver: Deliver
+    #: Whether the caller asked for slices, and so would rather leave them unverified than fetch the rest.
+    sliced: bool
+
+    def spans(self, offset: int, block: int = 1) -> list[Span]:
+        """For a storage at `offset` in its file: the ranges, widened to whole blocks and merged."""
+        merged: list[list[int]] = []
+        for start, end in sorted(self.ranges):
+            start, end = start - start % block, min(end + -end % block, self.storage.nbytes)
+            if merged and start <= merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        return [Span(offset + start, end - start, self._from(start)) for start, end in merged]
+
+    def _from(self, start: int) -> Deliver:
+        return lambda position, data: self.deliver(start + position, data)
+
+
+class TensorFile(ABC):
+    """An open file that holds storages."""
+
+    big_endian = False
+
+    def __init__(self, source: Input) -> None:
+        self.source = source
+
+    @abstractmethod
+    def has_checksum(self, storage: StorageRef) -> bool: ...
+
+    @abstractmethod
+    async def read(
+        self,
+        whole: Sequence[tuple[StorageRef, Target]],
+        partial: Sequence[Partial],
+        progress: Progress,
+        lane: Lane,
+    ) -> list[StorageRef]:
+        """Read and check. Return the storages that have a checksum but whose slices it could not check."""
+
+
+class FlatFile(TensorFile):
+    """A file with no checksums, in which a storage's `place` is its offset."""
+
+    def has_checksum(self, storage: StorageRef) -> bool:
+        return False
+
+    async def read(
+        self,
+        whole: Sequence[tuple[StorageRef, Target]],
+        partial: Sequence[Partial],
+        progress: Progress,
+        lane: Lane,
+    ) -> list[StorageRef]:
+        def plan() -> list[Span]:
+            spans = [Span(storage.place, storage.nbytes, target) for storage, target in whole]
+            spans += [span for part in partial for span in part.spans(part.storage.place)]
+            return sorted((span for span in spans if span.size), key=lambda span: span.offset)
+
+        await self.source.fetch(await in_thread(plan), checksum=False, progress=progress, lane=lane)
+        return []
+
+
+@dataclass
+class Contents:
+    """An open checkpoint. Its tree has a `TensorRef` for each tensor."""
+
+    name: str
+    format: str
+    tree: Any
+    storages: list[StorageRef]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Draft:
+    """A file ready to be written. Until then its `payloads` may be swapped for copies."""
+
+    payloads: list[Payload]
+    encode: Callable[[list[Payload]], Iterator[Piece]]
+    size_bound: int

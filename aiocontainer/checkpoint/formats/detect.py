@@ -1,0 +1,91 @@
+"""Finds out what a location holds from its content, and opens it."""
+
+import errno
+
+from ...archive.archive import Archive
+from ...errors import ContainerError, FormatError, MissingFileError, StorageError
+from ...runtime.limits import KiB
+from ...runtime.tasks import gather, in_thread
+from ...storage.names import as_text, child, display_name, parent, scheme_of
+from ...storage.store import SourceLike
+from ...transfer.identify import explain_unreadable
+from ...transfer.input import Input
+from ...transfer.session import Session
+from . import safetensors, shards, torch_stream, torch_zip
+from .base import Contents
+
+_HEAD = 128 * KiB
+
+
+async def open_contents(session: Session, location: SourceLike, *, verify: bool) -> Contents:
+    text = as_text(location)
+    if text is None:
+        source = await session.open(location)
+    else:
+        text, source = await _open_path(session, text)
+    contents = await _read_file(source, verify)
+    if contents is not None:
+        return contents
+    files, metadata = await shards.read_index(source)
+    if text is None:
+        raise FormatError(
+            "an index must be given as a path or URL, so that its shards can be found", source=source.name
+        )
+
+    async def read_shard(name: str) -> tuple[str, Contents]:
+        shard = await session.open(child(parent(text), name))
+        found = await _read_file(shard, verify)
+        if found is None:
+            raise await explain_unreadable(shard, "a checkpoint")
+        return name, found
+
+    opened = await gather(map(read_shard, dict.fromkeys(files.values())), session.limits.concurrency)
+    return await in_thread(shards.merge, source.name, files, metadata, dict(opened))
+
+
+async def _open_path(session: Session, text: str) -> tuple[str, Input]:
+    """Open the file, or the one that stands for the model if `text` is a folder."""
+    store, name = await session.stores.of(text), display_name(text)
+    if not store.names_a_folder(text):
+        try:
+            return text, await session.open(text)
+        except StorageError as error:
+            # In an object store a folder is just a prefix, with no object of that name.
+            prefix = isinstance(error, MissingFileError) and scheme_of(text) and store.can_list
+            try:
+                names = await store.list(text) if prefix or error.errno == errno.EISDIR else None
+            except ContainerError:
+                raise error from error.__cause__
+            if names is None or (prefix and not names):
+                raise
+    elif store.can_list:
+        names = await store.list(text)
+    else:
+        return await _guess(session, text)
+    chosen = child(text, shards.choose(names, name))
+    return chosen, await session.open(chosen)
+
+
+async def _guess(session: Session, folder: str) -> tuple[str, Input]:
+    candidates = [name for pair in shards.STANDARD_NAMES.values() for name in pair]
+    for name in candidates:
+        try:
+            return child(folder, name), await session.open(child(folder, name))
+        except MissingFileError:
+            continue
+    raise MissingFileError(f"the folder has none of {', '.join(candidates)}", source=display_name(folder))
+
+
+async def _read_file(source: Input, verify: bool) -> Contents | None:
+    """`None` for JSON text, which may be an index."""
+    # The end first: opening a remote file has already fetched it.
+    if archive := await Archive.find(source, verify=verify):
+        return await torch_zip.read(archive)
+    head = bytes(await source.read(0, min(_HEAD, source.size)))
+    for format in safetensors, torch_stream:
+        if format.starts(head):
+            contents: Contents = await format.read(source, head)
+            return contents
+    if shards.starts(head):
+        return None
+    raise await explain_unreadable(source, "a checkpoint")

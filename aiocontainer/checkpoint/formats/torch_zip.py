@@ -1,0 +1,186 @@
+"""What `torch.save` and `torch.jit.save` put in the ZIP container."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from ...archive.archive import Archive, Target
+from ...archive.encoder import Encoder, OpenRecord, size_bound
+from ...arrays.payloads import Payload
+from ...errors import ChecksumError, FormatError, LimitError, located
+from ...runtime.buffers import scratch
+from ...runtime.limits import GiB, Lane, MiB
+from ...runtime.progress import Progress
+from ...runtime.tasks import gather, in_thread
+from ...transfer.output import Piece
+from ...transfer.plan import Span
+from ..nodes import Opaque, StorageRef
+from ..pickles.machine import Machine
+from ..pickles.storages import Storages
+from ..pickles.values import read_pickle
+from ..pickles.writer import dump
+from . import block_crcs
+from .base import Contents, Draft, Partial, TensorFile
+
+MAX_PICKLE = 4 * GiB
+_MAX_PICKLE_INFLATION = 50
+
+
+class _ZipFile(TensorFile):
+    """A storage's `place` is its directory entry."""
+
+    def __init__(self, archive: Archive, big_endian: bool) -> None:
+        super().__init__(archive.source)
+        self._archive, self.big_endian = archive, big_endian
+
+    def has_checksum(self, storage: StorageRef) -> bool:
+        return self._archive.verify and storage.place.has_crc
+
+    async def read(
+        self,
+        whole: Sequence[tuple[StorageRef, Target]],
+        partial: Sequence[Partial],
+        progress: Progress,
+        lane: Lane,
+    ) -> list[StorageRef]:
+        crcs = await self._block_crcs([part.storage for part in partial]) if partial else {}
+        records, ranged = [(storage.place, target) for storage, target in whole], []
+        for part in partial:
+            storage = part.storage
+            # Slices of small storages aside, reading more than was asked for is the price of a check.
+            worth_skipping = part.sliced and storage.nbytes > block_crcs.UNMARKED
+            if not storage.place.method and (storage in crcs or worth_skipping or not self.has_checksum(storage)):
+                ranged.append(part)
+            else:
+                records.append((storage.place, part.deliver))
+        jobs = [self._archive.read(records, progress, lane)] if records else []
+        await gather([*jobs, self._read_ranges(ranged, crcs, progress, lane)], 2)
+        return [part.storage for part in ranged if part.storage not in crcs]
+
+    async def _read_ranges(
+        self, parts: list[Partial], crcs: dict[StorageRef, tuple[int, ...]], progress: Progress, lane: Lane
+    ) -> None:
+        offsets = await self._archive.offsets_of([part.storage.place for part in parts])
+        planned = []
+        for part, offset in zip(parts, offsets, strict=True):
+            block = block_crcs.block_size(part.storage.nbytes) if part.storage in crcs else 1
+            planned += [(span, span.offset - offset, block, part.storage) for span in part.spans(offset, block)]
+        planned.sort(key=lambda item: item[0].offset)
+        await self.source.fetch([item[0] for item in planned], checksum=bool(crcs), progress=progress, lane=lane)
+        for span, start, block, storage in planned:
+            if storage in crcs and not block_crcs.range_is_sound(crcs[storage], block, start, span.size, span.crc):
+                reason = f"the data is damaged: {span.size} bytes do not match their block checksums"
+                raise ChecksumError(reason, source=self.source.name, record=storage.place.name, offset=span.offset)
+
+    async def _block_crcs(self, storages: list[StorageRef]) -> dict[StorageRef, tuple[int, ...]]:
+        """The lists of those storages that have a usable one."""
+        entries = self._archive.entries
+        record = entries.get(block_crcs.RECORD)
+        marked = [
+            storage for storage in storages if self.has_checksum(storage) and storage.nbytes > block_crcs.UNMARKED
+        ]
+        if record is None or record.method or not marked:
+            return {}
+        starts = await in_thread(self._list_starts, record.size)
+        marked = sorted((each for each in marked if each.place.name in starts), key=lambda each: int(each.key))
+        offset, header = await self._archive.offset_of(record), scratch(len(block_crcs.HEADER))
+        lists = {storage: scratch(4 * block_crcs.block_count(storage.nbytes)) for storage in marked}
+        spans = [Span(offset + starts[storage.place.name], len(out), out) for storage, out in lists.items()]
+        await self.source.fetch([Span(offset, len(header), header), *spans], checksum=False)
+        found = {storage: block_crcs.unpack_list(out) for storage, out in lists.items() if header == block_crcs.HEADER}
+        return {storage: crcs for storage, crcs in found.items() if crcs[-1] == storage.place.crc}
+
+    def _list_starts(self, record_size: int) -> dict[str, int]:
+        entries, names = self._archive.entries, list[str]()
+        while (name := f"data/{len(names)}") in entries:
+            names.append(name)
+        *starts, end = block_crcs.list_offsets(entries[name].size for name in names)
+        return dict(zip(names, starts, strict=True)) if end == record_size else {}
+
+
+async def read(archive: Archive) -> Contents:
+    entries, name = archive.entries, archive.source.name
+    if "data.pkl" not in entries:
+        raise FormatError(f"this ZIP archive has no data.pkl, so it is not a checkpoint: {_kind(archive)}", source=name)
+    for entry in filter(None, map(entries.get, ("data.pkl", "constants.pkl"))):
+        if entry.size > max(16 * MiB, _MAX_PICKLE_INFLATION * entry.stored_size):
+            reason = f"it inflates to more than {_MAX_PICKLE_INFLATION} times its size"
+            raise LimitError(reason, source=name, record=entry.name)
+    records = await archive.read_small({"data.pkl": MAX_PICKLE, "constants.pkl": MAX_PICKLE, "byteorder": 64})
+    order = bytes(records.get("byteorder", b"little"))
+    if order not in (b"little", b"big"):
+        raise FormatError(f"the byte order is {order!r}, not little or big", source=name, record="byteorder")
+    file, storages = _ZipFile(archive, order == b"big"), list[StorageRef]()
+
+    def unpickle(record: str, *folders: str) -> Any:
+        found = Storages()
+        with located(name, record):
+            tree = read_pickle(Machine(bytes(records.pop(record)), found))
+        for storage in found.by_key.values():
+            _locate(storage, archive, folders)
+            storage.file = file
+        storages.extend(found.by_key.values())
+        return tree
+
+    tree = await in_thread(unpickle, "data.pkl", "data", "tensors")  # torch 1.4 used the second
+    if "constants.pkl" not in records:
+        return Contents(name, "torch", tree, storages)
+    # A frozen TorchScript module keeps its weights among its constants.
+    constants = await in_thread(unpickle, "constants.pkl", "constants")
+    if constants and type(tree) is Opaque and type(tree.state) is dict:
+        tree.state["CONSTANTS"] = constants
+    return Contents(name, "torchscript", tree, storages)
+
+
+def _locate(storage: StorageRef, archive: Archive, folders: tuple[str, ...]) -> None:
+    for folder in folders:
+        if (record := f"{folder}/{storage.key}") in archive.entries:
+            storage.place = archive.entry(record)
+            if storage.place.size == storage.nbytes:
+                return
+            reason = f"the record has {storage.place.size} bytes, but the pickle declares {storage.nbytes}"
+            raise FormatError(reason, source=archive.source.name, record=record)
+    reason = "the pickle needs this record, and the archive lacks it"
+    raise FormatError(reason, source=archive.source.name, record=f"{folders[0]}/{storage.key}")
+
+
+def _kind(archive: Archive) -> str:
+    if "model.json" in archive.entries:
+        return "it is a TorchScript 1.0 archive, whose records ArchiveReader can read"
+    if archive.entries and all(name.endswith(".npy") for name in archive.entries):
+        return "it is a NumPy .npz file"
+    return f"it holds {list(archive.entries)[:5]}; if one of them is the checkpoint, unzip it"
+
+
+def draft(tree: Any, archive_name: str, alignment: int, keep_arrays: bool = False) -> Draft:
+    encoder = Encoder(archive_name, alignment=alignment)
+    pickled, payloads = dump(tree, keep_arrays)
+    if len(pickled) > MAX_PICKLE:
+        raise LimitError(f"the values other than tensors take {len(pickled)} bytes; the limit is {MAX_PICKLE}")
+    sizes = [payload.nbytes for payload in payloads]
+    bound = size_bound([len(pickled), *sizes, sum(sizes) >> 10], archive_name, alignment)
+    settings = {".format_version": "1", ".storage_alignment": str(alignment), "byteorder": sys.byteorder}
+    head = {"data.pkl": pickled, **{name: text.encode() for name, text in settings.items()}}
+    return Draft(payloads, partial(_encode, encoder, head), bound)
+
+
+def _encode(encoder: Encoder, head: dict[str, bytes], payloads: list[Payload]) -> Iterator[Piece]:
+    for name, data in head.items():
+        yield from encoder.record(name, memoryview(data))
+    crcs: list[int] = []
+    for key, payload in enumerate(payloads):
+        size = payload.nbytes
+        if isinstance(payload, memoryview) and size <= block_crcs.UNMARKED:
+            yield from encoder.record(f"data/{key}", payload)
+            continue
+        record = OpenRecord(encoder, f"data/{key}", size)
+        record.mark_every = block_crcs.block_size(size)
+        for piece in [payload] if isinstance(payload, memoryview) else payload.pieces():
+            yield from record.add(piece)
+        yield from record.close()
+        crcs += [*record.marks, record.entry.crc][: block_crcs.block_count(size)]
+    if crcs:
+        # After the last storage: between two, it would break the offsets that torch computes.
+        yield from encoder.record(block_crcs.RECORD, memoryview(block_crcs.pack(crcs)))
+    yield from encoder.finish()

@@ -1,0 +1,1 @@
+"""torch's pickles, read without running them and written without torch."""

@@ -1,0 +1,240 @@
+"""Writes a tree as the protocol 2 pickle that `torch.load` expects, and collects its storages.
+
+It extends Python's pure pickler, because the C one cannot name a function without importing it. Tensors,
+which are most of the work, bypass it: their opcodes are put together directly.
+"""
+
+import io
+import pickle
+import struct
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...arrays.dtypes import BY_NAME, BYTE, DType
+from ...arrays.payloads import Payload, dense_payload, is_torch_tensor, place_arrays
+from ...arrays.strided import View
+from ...errors import ContainerError, UsageError
+from ..nodes import CompoundTensor, Opaque
+from ..tree import SCALARS, bounded_depth, children
+from .compounds import rebuild_call
+
+_U32 = struct.Struct("<I").pack
+# Memo slots for the pieces that every tensor repeats. One-byte indices keep the pickle short.
+_SHARED_SLOTS = 128
+
+
+@dataclass
+class _Storage:
+    payload: Payload
+    dtype: DType
+
+
+class _HoldsTorchTensors(Exception):
+    pass
+
+
+def dump(tree: Any, keep_arrays: bool) -> tuple[bytes, list[Payload]]:
+    """The pickle, and the storages in order of their keys."""
+    try:
+        with bounded_depth():
+            try:
+                return _Pickler({} if keep_arrays else place_arrays(_arrays_in(tree))).run(tree)
+            except _HoldsTorchTensors:  # then arrays stay arrays, as in torch.save
+                return _Pickler({}).run(tree)
+    except ContainerError:
+        raise
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(f"the state holds a value that cannot be saved: {error}") from error
+
+
+def _arrays_in(tree: Any) -> list[np.ndarray[Any, Any]]:
+    """Those in containers. An array inside another kind of object must come back to it as an array."""
+    arrays, pending, seen = [], [tree], set()
+    while pending:
+        node = pending.pop()
+        if type(node) in (np.ndarray, np.memmap):
+            arrays.append(node)
+        elif is_torch_tensor(node):
+            raise _HoldsTorchTensors
+        elif id(node) not in seen:
+            seen.add(id(node))
+            pending += [child for _, child in children(node) or () if type(child) not in SCALARS]
+    return arrays
+
+
+def _integer(value: int) -> bytes:
+    if value < 1 << 16:
+        return b"K%c" % value if value < 256 else b"M" + value.to_bytes(2, "little")
+    return b"J" + _U32(value) if value < 1 << 31 else b"\x8a\x08" + value.to_bytes(8, "little")
+
+
+def _integers(values: tuple[int, ...]) -> bytes:
+    body = b"".join(map(_integer, values))
+    return body + b")\x85\x86\x87"[len(values) : len(values) + 1] if len(values) < 4 else b"(" + body + b"t"
+
+
+def _text(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogatepass")
+    return b"X" + _U32(len(data)) + data
+
+
+class _Pickler(pickle._Pickler):
+    memo: dict[int, tuple[int, Any]]
+    write: Any
+    put: Any
+    get: Any
+    memoize: Any
+    save_reduce: Any
+
+    def __init__(self, arrays: dict[int, tuple[Payload, View]]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=2)
+        self._arrays, self._arrays_are_tensors = arrays, bool(arrays)
+        self._payloads: list[Payload] = []
+        self._keys: dict[int, tuple[bytes, DType, object]] = {}
+        self._shared: dict[bytes, bytes] = {}
+        self._geometry: dict[object, bytes] = {}
+        self._torch: Any = None
+        if hasattr(sys.modules.get("torch"), "Tensor"):
+            from ...arrays import tensors
+
+            self._torch, self._tensors = sys.modules["torch"], tensors
+        self.memo.update({-1 - slot: (slot, None) for slot in range(_SHARED_SLOTS)})
+
+    def run(self, tree: Any) -> tuple[bytes, list[Payload]]:
+        self.write = self._file.write  # protocol 2 has no frames
+        self.dump(tree)
+        return self._file.getvalue(), self._payloads
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        kind = type(obj)
+        if kind is str and len(obj) < 256:
+            self.write(_text(obj))
+        elif kind is float or kind is int:
+            self.dispatch[kind](self, obj)  # type: ignore[arg-type]
+        elif id(obj) in self.memo:
+            self.write(self.get(self.memo[id(obj)][0]))
+        elif id(obj) in self._arrays:
+            payload, view = self._arrays[id(obj)]
+            self._save_tensor(self._storage_id(id(payload), payload, view.dtype), view, False)
+            self.memoize(obj)
+        elif kind is Opaque:
+            self._save_opaque(obj)
+        elif kind is CompoundTensor:
+            self._save_compound(obj)
+        elif kind is _Storage:
+            self.write(self._storage_id(id(obj), obj.payload, obj.dtype, owner=obj))
+        elif not (self._torch and self._save_torch(obj)):
+            super().save(obj)  # type: ignore[misc]
+
+    def _save_torch(self, obj: Any) -> bool:
+        torch, tensors = self._torch, self._tensors
+        if isinstance(obj, torch.Tensor):
+            if self._arrays_are_tensors:
+                raise _HoldsTorchTensors
+            if type(obj) is not torch.Tensor or obj.__dict__ or not tensors.is_dense(obj):
+                tensors.refuse_sharded(obj, "a tensor in the state")
+                return False
+            storage, view = obj.untyped_storage(), tensors.view_of(obj)
+            if not storage.nbytes():
+                tensors.check_allocated(obj, "a tensor in the state")
+            self._save_tensor(self._torch_storage_id(storage, view.dtype), view, obj.requires_grad)
+            self.memoize(obj)
+        elif isinstance(obj, torch.storage.TypedStorage):
+            self.write(self._torch_storage_id(obj._untyped_storage, tensors.FROM_TORCH[obj.dtype]))
+        elif isinstance(obj, torch.UntypedStorage):
+            self.write(self._torch_storage_id(obj, BY_NAME["bits8"]))
+        else:
+            return False
+        return True
+
+    def _torch_storage_id(self, storage: Any, dtype: DType) -> bytes:
+        device = storage.device
+        if device.type == "meta":
+            raise UsageError("the state holds a storage on the meta device, which has no data")
+        tag = "cpu" if device.type == "cpu" else str(device)
+        return self._storage_id(storage._cdata, self._tensors.storage_payload(storage), dtype, tag, storage)
+
+    def _storage_id(
+        self, identity: int, payload: Payload, dtype: DType, device: str = "cpu", owner: object = None
+    ) -> bytes:
+        """The opcodes of a persistent id. Storages are numbered as they first appear."""
+        stored_as = dtype if dtype.storage else BYTE
+        if identity not in self._keys:
+            self._keys[identity] = _text(str(len(self._payloads))), stored_as, owner
+            self._payloads.append(payload)
+        key, first_dtype, _ = self._keys[identity]
+        if first_dtype is not stored_as and payload.nbytes:
+            raise UsageError(
+                f"two tensors view the same memory as {first_dtype.name} and as {dtype.name}, "
+                "which torch.load cannot restore; clone one of them"
+            )
+        kind = f"ctorch\n{dtype.storage}\n".encode() if dtype.storage else b"ctorch.storage\nUntypedStorage\n"
+        once, count = self._once, _integer(payload.nbytes // stored_as.size)
+        return b"(%b%b%b%b%btQ" % (once(b"X\x07\0\0\0storage"), once(kind), key, once(_text(device)), count)
+
+    def _save_tensor(self, storage_id: bytes, view: View, requires_grad: bool) -> None:
+        geometry = self._geometry.get(layout := (view.offset, view.shape, view.stride, requires_grad))
+        if geometry is None:
+            numbers = _integer(view.offset) + _integers(view.shape) + _integers(view.stride)
+            geometry = self._geometry[layout] = numbers + (b"\x88" if requires_grad else b"\x89")
+        function, extra = b"ctorch._utils\n_rebuild_tensor_v2\n", b""
+        if not view.dtype.storage:
+            function = b"ctorch._utils\n_rebuild_tensor_v3\n"
+            extra = self._once(f"ctorch\n{view.dtype.name}\n".encode())
+        if view.conj or view.neg:
+            bits = [_text(name) + b"\x88s" for name in ("conj", "neg") if getattr(view, name)]
+            extra += b"}" + b"".join(bits)
+        hooks = self._once(b"ccollections\nOrderedDict\n")
+        self.write(b"%b(%b%b%b)R%btR" % (self._once(function), storage_id, geometry, hooks, extra))
+
+    def _once(self, opcodes: bytes) -> bytes:
+        """`opcodes` the first time, and a memo lookup from then on."""
+        lookup = self._shared.get(opcodes)
+        if lookup is None and len(self._shared) < _SHARED_SLOTS:
+            self._shared[opcodes] = b"h%c" % len(self._shared)
+            return opcodes + b"q%c" % (len(self._shared) - 1)
+        return lookup or opcodes
+
+    def _save_compound(self, tensor: CompoundTensor) -> None:
+        def storage_of(values: Any, dtype: str) -> _Storage:
+            return _Storage(dense_payload(values, BY_NAME[dtype]), BY_NAME[dtype])
+
+        # Its parts are tensors whatever else the tree holds.
+        parts = [part for part in tensor.parts.values() if type(part) is np.ndarray and id(part) not in self._arrays]
+        self._arrays.update(place_arrays(parts))
+        self.save(rebuild_call(tensor, storage_of))
+        self.memoize(tensor)
+
+    def _save_opaque(self, node: Opaque) -> None:
+        if node.args is None:
+            if "\n" in node.class_name:
+                raise UsageError(f"{node.class_name!r} is not a name that a pickle can hold")
+            outer, dot, inner = node.name.rpartition(".")
+            if dot:  # protocol 2 has no nested names
+                self.save(Opaque("__builtin__", "getattr", (Opaque(node.module, outer), inner)))
+            else:
+                self.write(f"c{node.module}\n{node.name}\n".encode())
+            return
+        function = node.maker or Opaque(node.module, node.name)
+        if node.kwargs:
+            self.save(Opaque("copyreg", "__newobj_ex__"))
+            self.save((function, node.args, node.kwargs))
+        else:
+            self.save(function)
+            self.save(tuple(node.args))
+        self.write(pickle.NEWOBJ if node.new and not node.kwargs else pickle.REDUCE)
+        self.memoize(node)
+        for item in node.items:
+            self.save(item)
+            self.write(pickle.APPEND)
+        for key, value in node.entries:
+            self.save(key)
+            self.save(value)
+            self.write(pickle.SETITEM)
+        if node.state is not None:
+            self.save(node.state)
+            self.write(pickle.BUILD)

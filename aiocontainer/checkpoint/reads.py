@@ -1,0 +1,132 @@
+"""The one restore path: collects where each storage's bytes should go, then reads all files at once."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..archive.archive import Target
+from ..arrays.dtypes import BYTE
+from ..arrays.strided import View, resolve_bits
+from ..runtime.buffers import byte_view
+from ..runtime.limits import Lane, Limits
+from ..runtime.progress import Progress, ProgressCallback
+from ..runtime.tasks import gather, in_thread
+from ..transfer.plan import Deliver
+from ..transfer.ring import Ring
+from .formats.base import Partial, TensorFile
+from .nodes import StorageRef, TensorRef
+
+
+class _Fill(NamedTuple):
+    start: int
+    end: int
+    deliver: Deliver
+    sliced: bool
+
+
+def _fill_array(view: View, target: NDArray[Any], position: int, window: memoryview) -> None:
+    for box, part in view.within(position, len(window)):
+        np.copyto(target[box] if box else target, resolve_bits(view, part.over(window)), casting="unsafe")
+
+
+def filler(view: View, target: Any) -> Deliver:
+    """What copies `view` into `target`, an array or a tensor, from windows of its storage."""
+    if isinstance(target, np.ndarray):
+        return partial(_fill_array, view, target)
+    from ..arrays import staging
+
+    return partial(staging.fill_tensor, view, target.detach())
+
+
+def _memory_of(target: Any, ref: TensorRef) -> memoryview | None:
+    """The target's memory, if the storage's bytes belong there just as they are."""
+    if ref.conj or ref.neg or ref.offset or ref.nbytes != ref.storage.nbytes or not ref.contiguous:
+        return None
+    if isinstance(target, np.ndarray):
+        return byte_view(target) if target.flags.c_contiguous and target.dtype == ref.dtype.numpy else None
+    from ..arrays import tensors
+
+    return tensors.own_bytes(target) if tensors.FROM_TORCH[target.dtype] is ref.dtype else None
+
+
+def _fan_out(storage: StorageRef, fills: list[_Fill], position: int, window: memoryview) -> None:
+    if storage.file.big_endian:
+        unit = storage.dtype.swap_size
+        np.frombuffer(window, f"u{unit}", len(window) // unit).byteswap(inplace=True)
+    for start, end, deliver, _ in fills:
+        if start < position + len(window) and position < end:
+            deliver(position, window)
+
+
+class Reads:
+    """Building one is CPU work for a worker thread. `run` then does the I/O."""
+
+    def __init__(self) -> None:
+        self._direct: dict[StorageRef, memoryview] = {}
+        self._fills: dict[StorageRef, list[_Fill]] = defaultdict(list)
+        self._ring: Ring | None = None
+
+    def storage(self, storage: StorageRef, out: Any) -> None:
+        """Read all of a storage into a memoryview or a uint8 tensor."""
+        if type(out) is not memoryview:
+            self._stage(storage, View.dense(BYTE, (storage.nbytes,)), out, False)
+        elif storage in self._direct or storage.file.big_endian:
+            self._stage(storage, View.dense(BYTE, (storage.nbytes,)), np.frombuffer(out, np.uint8), False)
+        else:
+            self._direct[storage] = out
+
+    def tensor(self, ref: TensorRef, target: Any, *, sliced: bool = False) -> None:
+        """Read a tensor into an array or tensor of its shape, with any strides, dtype and device."""
+        if 0 in ref.shape:
+            return
+        memory = _memory_of(target, ref)
+        if memory is None:
+            self._stage(ref.storage, ref, target, sliced)
+        else:
+            self.storage(ref.storage, memory)
+
+    async def run(
+        self, limits: Limits, callback: ProgressCallback | None, lane: Lane | None = None
+    ) -> list[StorageRef]:
+        """Return the storages whose slices could not be verified although their file has checksums."""
+        by_file, total = await in_thread(self._by_file)
+        progress, lane = Progress(callback, total), lane or Lane(limits)
+        for file in by_file:
+            file.source.ring = self._ring or file.source.ring
+        files_at_once = max([2, *(file.source.width // 2 for file in by_file)])
+        unverified = await gather(
+            (file.read(*wanted, progress, lane) for file, wanted in by_file.items()), files_at_once
+        )
+        progress.finish()
+        return [storage for storages in unverified for storage in storages]
+
+    def _stage(self, storage: StorageRef, view: View, target: Any, sliced: bool) -> None:
+        self._fills[storage].append(_Fill(*view.byte_range(), filler(view, target), sliced))
+        if self._ring is None and not isinstance(target, np.ndarray):
+            from ..arrays import staging
+
+            if not staging.is_host(target.device):
+                self._ring = Ring(partial(staging.pinned_bytes, device=target.device))
+
+    def _by_file(self) -> tuple[dict[TensorFile, tuple[list[tuple[StorageRef, Target]], list[Partial]]], int]:
+        by_file: dict[TensorFile, tuple[list[tuple[StorageRef, Target]], list[Partial]]] = defaultdict(lambda: ([], []))
+        total = 0
+        for storage, out in self._direct.items():
+            if storage in self._fills:  # it has other takers, so all go through one staged read
+                self._stage(storage, View.dense(BYTE, (storage.nbytes,)), np.frombuffer(out, np.uint8), False)
+            else:
+                by_file[storage.file][0].append((storage, out))
+                total += storage.nbytes
+        for storage, fills in self._fills.items():
+            deliver = partial(_fan_out, storage, fills)
+            part = Partial(storage, [fill[:2] for fill in fills], deliver, all(fill.sliced for fill in fills))
+            size = sum(span.size for span in part.spans(0))
+            total += size
+            if size == storage.nbytes:
+                by_file[storage.file][0].append((storage, deliver))
+            else:
+                by_file[storage.file][1].append(part)
+        return by_file, total
