@@ -9,6 +9,7 @@ from ..arrays.memory import aligned_empty
 from ..errors import ChecksumError, FormatError, LimitError, MissingRecordError, located
 from ..runtime.buffers import copy_bytes, scratch
 from ..runtime.checksums import crc32_share
+from ..runtime.collector import build_in_thread
 from ..runtime.limits import KiB, Lane, MiB
 from ..runtime.progress import Progress
 from ..runtime.tasks import CORES, gather, in_thread
@@ -49,7 +50,7 @@ class Archive:
                 directory = tail[end.offset - tail_start :][: end.size]
             else:
                 directory = await source.read(end.offset, end.size)
-            name, entries = await in_thread(lambda: _by_name(layout.parse_directory(bytes(directory), end)))
+            name, entries = await build_in_thread(lambda: _by_name(layout.parse_directory(bytes(directory), end)))
             return cls(source, name, entries, verify)
 
     def entry(self, name: str) -> Entry:
@@ -93,7 +94,7 @@ class Archive:
         """Read whole records concurrently, and check them."""
         fetch = partial(self.source.fetch, checksum=self.verify, progress=progress, lane=lane)
         with located(self.source.name):
-            entries, spans, awkward = await in_thread(self._plan, wanted)
+            entries, spans, awkward = await build_in_thread(self._plan, wanted)
             await fetch(spans)
             awkward += await in_thread(self._check_spans, entries, spans)
             jobs = (self._read_awkward(entry, target, progress, lane) for entry, target in awkward)
@@ -138,7 +139,7 @@ class Archive:
     ) -> tuple[list[Entry], list[Span], list[tuple[Entry, Target]]]:
         """Read each header along with its payload, at the likely offset, to save a round trip."""
         entries, spans, awkward = [], [], []
-        for entry, target in sorted(wanted, key=lambda pair: pair[0].header):
+        for entry, target in sorted(wanted, key=_header_offset):
             if not entry.method:
                 offset = entry.likely_offset()
                 lead = offset - entry.header
@@ -189,6 +190,10 @@ class Archive:
         if self.verify and entry.has_crc and crc != entry.crc:
             reason = f"the data is damaged: its CRC-32 is {crc:08x}, not the recorded {entry.crc:08x}"
             raise ChecksumError(reason, record=entry.name, offset=entry.header)
+
+
+def _header_offset(pair: tuple[Entry, Target]) -> int:
+    return pair[0].header
 
 
 async def _zeros(size: int) -> bytearray:

@@ -14,7 +14,7 @@ from ..transfer.output import Piece
 from . import layout
 from .identity import ID_RECORD, serialization_id
 
-_ONE_PIECE = 32 * KiB
+_SMALL = 64 * KiB
 _LONGEST_PATH = 0xFFFF
 
 
@@ -59,17 +59,29 @@ class Encoder:
         if length > _LONGEST_PATH:
             raise UsageError(f"a record name of {length} bytes is too long for ZIP")
 
-    def record(self, name: str, data: memoryview, level: int | None = None) -> Iterator[Piece]:
-        """A whole record, deflated if there is a `level`."""
-        if level is None and len(data) < _ONE_PIECE:
-            entry, header = self.begin(name, len(data), layout.STORED)
-            entry.crc, entry.stored_size = crc32(data), len(data)
-            yield b"".join((header, data, self.end(entry, data[:8])))
-            return
-        # Like torch's miniz, store what is too short to deflate.
-        record = OpenRecord(self, name, len(data), level if len(data) > 3 else None)
-        yield from record.add(data)
-        yield from record.close()
+    def records(self, records: Iterable[tuple[str, memoryview]], level: int | None = None) -> Iterator[Piece]:
+        """Whole records, deflated if there is a `level`. Small ones come joined, many to a piece."""
+        batch: list[Piece] = []
+        batch_start = self.size
+        for name, data in records:
+            size = len(data)
+            if size < _SMALL and (level is None or size < 4):  # torch's miniz stores what is too short to deflate
+                entry, header = self.begin(name, size, layout.STORED)
+                entry.crc, entry.stored_size = crc32(data), size
+                batch += header, data, self.end(entry, data)
+                if self.size - batch_start < MiB:
+                    continue
+                yield b"".join(batch)
+            else:
+                yield b"".join(batch)
+                record = OpenRecord(self, name, size, level)
+                yield from record.add(data)
+                yield from record.close()
+            batch, batch_start = [], self.size
+        yield b"".join(batch)
+
+    def record(self, name: str, data: bytes) -> Iterator[Piece]:
+        return self.records([(name, memoryview(data))])
 
     def begin(self, name: str, size: int | None, method: int) -> tuple[layout.Entry, bytes]:
         if len(self.entries) >= layout.MAX_RECORDS:
@@ -79,11 +91,12 @@ class Encoder:
         self.size += len(header)
         return entry, header
 
-    def end(self, entry: layout.Entry, first_stored: Piece) -> bytes:
+    def end(self, entry: layout.Entry, stored: Piece) -> bytes:
+        """Return the descriptor. `stored` is at least the first 8 stored bytes."""
         if entry.size:
             # torch takes any write that starts like a descriptor for one, and hashes its "CRC" too.
-            if first_stored[:4] == layout.DESCRIPTOR_MAGIC and len(first_stored) == 8:
-                self._hashed_crcs.append(int.from_bytes(first_stored[4:], "little"))
+            if stored[0] == 0x50 and stored[:4] == layout.DESCRIPTOR_MAGIC and len(stored) >= 8:
+                self._hashed_crcs.append(int.from_bytes(stored[4:8], "little"))
             self._hashed_crcs.append(entry.crc)
         descriptor = layout.descriptor(entry)
         self.size += entry.stored_size + len(descriptor)
@@ -93,11 +106,11 @@ class Encoder:
         """The records that the writer adds itself, and the directory."""
         if "version" not in self.entries and ".data/version" not in self.entries:
             name = ".data/version" if self._version >= 6 else "version"
-            yield from self.record(name, memoryview(b"%d\n" % self._version))
+            yield from self.record(name, b"%d\n" % self._version)
         if "byteorder" not in self.entries:
-            yield from self.record("byteorder", memoryview(sys.byteorder.encode()))
+            yield from self.record("byteorder", sys.byteorder.encode())
         identifier = serialization_id([name.encode() for name in self.entries], self._hashed_crcs)
-        yield from self.record(ID_RECORD, memoryview(identifier.encode()))
+        yield from self.record(ID_RECORD, identifier.encode())
         directory = b"".join(map(layout.central_entry, self.entries.values()))
         if len(directory) > layout.MAX_DIRECTORY:
             raise LimitError(f"the record names fill more than the {layout.MAX_DIRECTORY} bytes of a directory")

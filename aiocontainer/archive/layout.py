@@ -7,6 +7,7 @@ Writing follows torch's miniz to the byte. Reading trusts only the central direc
 headers hold no sizes, and takes what other ZIP tools write too.
 """
 
+import functools
 import struct
 from operator import attrgetter
 from typing import NamedTuple
@@ -134,7 +135,7 @@ def parse_directory(directory: bytes, end: End) -> list[Entry]:
             if magic != _CENTRAL_MAGIC:
                 raise FormatError("the central directory is damaged", offset=end.offset + position)
             name_end = position + _CENTRAL.size + name_length
-            wide = OVERFLOW in (size, stored_size, header)
+            wide = extra > 0 and OVERFLOW in (size, stored_size, header)
             if wide:
                 size, stored_size, header = _widen(directory[name_end : name_end + extra], size, stored_size, header)
             path = directory[name_end - name_length : name_end]
@@ -186,10 +187,18 @@ def _zip64_field(entry: Entry) -> bytes:
 
 def local_header(entry: Entry, alignment: int) -> bytes:
     extra = _zip64_field(entry) if entry.wide or entry.header >= OVERFLOW else b""
-    path, method = entry.path, entry.method
-    padding = -(entry.header + LOCAL.size + len(path) + len(extra) + _FIELD.size) % alignment
+    fixed, padding = _header_frame(
+        entry.header % alignment, alignment, entry.flags, entry.method, len(entry.path), extra
+    )
+    return fixed + entry.path + padding
+
+
+@functools.lru_cache(maxsize=256)
+def _header_frame(offset: int, alignment: int, flags: int, method: int, name: int, extra: bytes) -> tuple[bytes, bytes]:
+    """What stands before and after a name of that length."""
+    padding = -(offset + LOCAL.size + name + len(extra) + _FIELD.size) % alignment
     extra += _FIELD.pack(_PADDING_FIELD, padding) + b"Z" * padding
-    return LOCAL.pack(LOCAL_MAGIC, 20 if method else 0, entry.flags, method, len(path), len(extra)) + path + extra
+    return LOCAL.pack(LOCAL_MAGIC, 20 if method else 0, flags, method, name, len(extra)), extra
 
 
 def descriptor(entry: Entry) -> bytes:
@@ -200,23 +209,15 @@ def descriptor(entry: Entry) -> bytes:
 
 
 def central_entry(entry: Entry) -> bytes:
-    extra, sizes, header = b"", (entry.stored_size, entry.size), entry.header
+    extra, stored_size, size, header = b"", entry.stored_size, entry.size, entry.header
     if entry.wide or header >= OVERFLOW:
         extra, header = _zip64_field(entry), min(header, OVERFLOW)
         if entry.wide:
-            sizes = OVERFLOW, OVERFLOW
-    version, path = 20 if entry.method else 0, entry.path
+            stored_size = size = OVERFLOW
+    method, path = entry.method, entry.path
+    version = 20 if method else 0
     fixed = _CENTRAL.pack(
-        _CENTRAL_MAGIC,
-        version,
-        entry.flags,
-        entry.method,
-        entry.crc,
-        *sizes,
-        len(path),
-        len(extra),
-        0,
-        header,
+        _CENTRAL_MAGIC, version, entry.flags, method, entry.crc, stored_size, size, len(path), len(extra), 0, header
     )
     return fixed + path + extra
 

@@ -1,7 +1,7 @@
 """`ArchiveWriter`: what torch's PyTorchStreamWriter does, for any destination."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from ..runtime.tasks import in_thread
 from ..storage.base import WriteMode
 from ..storage.store import Destination
 from ..transfer.handle import Handle
-from ..transfer.output import Output, Piece
+from ..transfer.output import Output
 from .encoder import Encoder, OpenRecord, default_archive_name
 from .identity import ID_RECORD, MetadataHook, report
 
@@ -110,7 +110,7 @@ class ArchiveWriter(Handle):
                 quick = len(pairs) == 1 and _is_contiguous(pairs[0][1])
                 views = self._checked(pairs) if quick else await in_thread(self._checked, pairs)
                 size = sum(len(view) + 128 for view in views.values())
-                await output.write(self._records(views, level), size)
+                await output.write(self._encoder.records(views.items(), level), size)
 
     def _checked(self, pairs: list[tuple[str, Buffer]]) -> dict[str, memoryview]:
         views = {}
@@ -121,10 +121,6 @@ class ArchiveWriter(Handle):
             if name != ID_RECORD:
                 views[name] = byte_view(data)
         return views
-
-    def _records(self, views: dict[str, memoryview], level: int | None) -> Iterator[Piece]:
-        for name, view in views.items():
-            yield from self._encoder.record(name, view, level)
 
     async def _write_chunks(
         self,

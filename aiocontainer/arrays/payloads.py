@@ -1,6 +1,7 @@
 """The bytes to save for an array: its own memory where that is possible, or bounded copies."""
 
 import ctypes
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -34,12 +35,17 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(torch, "Tensor", ()))
 
 
+@functools.lru_cache(maxsize=1024)
+def _memory_type(size: int) -> Any:
+    return type("Memory", (ctypes.c_ubyte * size,), {"__slots__": ("owner",)})
+
+
 def memory_at(address: int, size: int, owner: object) -> memoryview:
     """A view of raw memory that keeps `owner` alive."""
     if not size:
         return memoryview(bytearray())
-    memory = (ctypes.c_ubyte * size).from_address(address)
-    memory.owner = owner  # type: ignore[attr-defined]
+    memory = _memory_type(size).from_address(address)
+    memory.owner = owner
     return memoryview(memory).cast("B")
 
 

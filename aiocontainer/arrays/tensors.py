@@ -1,6 +1,7 @@
 """torch tensors as bytes and views. Importing this imports torch."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -65,10 +66,13 @@ def tensor_payload(tensor: torch.Tensor) -> Payload:
     return Produced(tensor.nbytes, partial(staging.tensor_pieces, tensor.detach())) if direct is None else direct
 
 
-def storage_payload(storage: torch.UntypedStorage) -> Payload:
-    if staging.is_host(storage.device):
-        return memory_at(storage.data_ptr(), storage.nbytes(), storage)
-    return tensor_payload(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+def payload_maker(device: torch.device) -> Callable[[torch.UntypedStorage], Payload]:
+    """What gives the bytes of the storages on a device."""
+    if device.type == "meta":
+        raise UsageError("the state holds a storage on the meta device, which has no data")
+    if staging.is_host(device):
+        return lambda storage: memory_at(storage.data_ptr(), storage.nbytes(), storage)
+    return lambda storage: tensor_payload(torch.empty(0, dtype=torch.uint8, device=device).set_(storage))
 
 
 class TensorMaker:

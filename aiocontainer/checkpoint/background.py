@@ -15,6 +15,7 @@ from ..arrays.payloads import Payload, copy_payload
 from ..arrays.streams import callers_streams
 from ..errors import UsageError
 from ..runtime.buffers import slices
+from ..runtime.collector import build_in_thread
 from ..runtime.limits import MiB
 from ..runtime.portal import Portal
 from ..runtime.tasks import CORES, gather, in_thread
@@ -134,8 +135,8 @@ async def start_save(
             await _ended(previous)
         _queue.raise_unseen()
         with callers_streams():
-            drafts = await in_thread(saving.draft, state)
-            await gather((in_thread(_run_all, job) for job in await in_thread(_plan_copies, drafts)), CORES)
+            drafts = await build_in_thread(saving.draft, state)
+            await gather((in_thread(_run_all, job) for job in await build_in_thread(_plan_copies, drafts)), CORES)
         # Not a daemon, so the interpreter waits for it.
         arguments = (saving, drafts, then, pending, display_name(text))
         threading.Thread(target=_write, args=arguments, name="aiocontainer save", daemon=False).start()

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import ContainerError
+from ..runtime.collector import build_in_thread
 from ..runtime.limits import Limits
 from ..runtime.progress import ProgressCallback
-from ..runtime.tasks import in_thread
 from ..storage.store import SourceLike
 from .catalog import Rename
 from .reader import Checkpoint, Device, Framework, Keys
@@ -20,7 +20,7 @@ class _Listed(Checkpoint):
     async def _open(self) -> None:
         await super()._open()
         with suppress(ContainerError):  # a tree with ambiguous keys can still be loaded whole
-            await in_thread(getattr, self, "tensors")
+            await build_in_thread(getattr, self, "tensors")
 
 
 def open_checkpoint(

@@ -64,7 +64,7 @@ class Materializer(Rebuilder):
         self.memory: dict[StorageRef, Any] = {}
         #: The torch devices of particular storages.
         self.devices: dict[StorageRef, Any] = {}
-        self._apart: dict[int, TensorRef] = {}
+        self.apart: dict[int, TensorRef] = {}
         self._resolved: dict[object, Any] = {}
 
     def reserve_storages(self, storages: Sequence[StorageRef], reads: Reads) -> None:
@@ -90,7 +90,7 @@ class Materializer(Rebuilder):
             new: self.devices[ref.storage] for ref, new in zip(apart, own, strict=True) if ref.storage in self.devices
         }
         for ref, storage, memory in zip(apart, own, self.allocate(own), strict=True):
-            dense = self._apart[id(ref)] = TensorRef(storage, ref.dtype, 0, ref.shape, row_major(ref.shape))
+            dense = self.apart[id(ref)] = TensorRef(storage, ref.dtype, 0, ref.shape, row_major(ref.shape))
             if memory is not None:
                 reads.tensor(ref, self.view(dense), sliced=sliced)
 
@@ -112,7 +112,7 @@ class Materializer(Rebuilder):
         return ref.over(memory)
 
     def tensor(self, ref: TensorRef) -> Any:
-        return self.view(self._apart.get(id(ref), ref) if self._apart else ref)
+        return self.view(self.apart.get(id(ref), ref))
 
     def compound(self, node: CompoundTensor) -> Any:
         decoration = node.decoration and Decoration(parameter=node.decoration.parameter)

@@ -17,6 +17,7 @@ from .nodes import CompoundTensor, Opaque, StorageRef, TensorRef
 from .pickles.compounds import NESTED_PARTS, PACKED, SPARSE_PARTS, subclass_call
 from .tree import attributes_in
 
+_PLAIN = {dtype for dtype in TO_TORCH if not dtype.name.startswith("q")}
 _CONSTANTS = (torch.dtype, torch.qscheme, torch.layout, torch.memory_format)
 _LAYOUTS = {str(value): value for value in vars(torch).values() if type(value) is torch.layout}
 _VALUES: dict[str, Callable[..., Any]] = {
@@ -36,34 +37,32 @@ class TorchMaterializer(Materializer):
     def allocate(self, storages: Sequence[StorageRef]) -> Sequence[Any]:
         for saved_on in {storage.device for storage in storages}.difference(self._placed):
             self._placed[saved_on] = staging.resolve_device(self._place(saved_on) if self._place else "cpu")
-        devices = [self.devices.get(storage) or self._placed[storage.device] for storage in storages]
-        on_host = {device: staging.is_host(device) for device in {*self._placed.values(), *self.devices.values()}}
-        sizes = [storage.nbytes for storage, device in zip(storages, devices, strict=True) if on_host[device]]
-        host_buffers = iter(allocate(sizes))
-        buffers: list[Any] = []
-        for storage, device in zip(storages, devices, strict=True):
-            buffer: Any
-            if on_host[device]:
-                buffers.append(buffer := next(host_buffers))
-            else:
-                with staging.on_callers_stream(device):
-                    buffer = torch.empty(storage.nbytes, dtype=torch.uint8, device=device)
-                buffers.append(None if buffer.is_meta else buffer)
-            self.memory[storage] = TensorMaker(buffer)
-        return buffers
+        if not self.devices and all(map(staging.is_host, self._placed.values())):
+            buffers: list[Any] = allocate([storage.nbytes for storage in storages])
+            self.memory.update(zip(storages, map(TensorMaker, buffers), strict=True))
+            return buffers
+        return [self._allocate_on(self.devices.get(each) or self._placed[each.device], each) for each in storages]
+
+    def _allocate_on(self, device: torch.device, storage: StorageRef) -> Any:
+        buffer: Any
+        if staging.is_host(device):
+            (buffer,) = allocate([storage.nbytes])
+        else:
+            with staging.on_callers_stream(device):
+                buffer = torch.empty(storage.nbytes, dtype=torch.uint8, device=device)
+        self.memory[storage] = TensorMaker(buffer)
+        return None if device.type == "meta" else buffer
 
     def view(self, ref: TensorRef) -> Any:
-        if ref.dtype not in TO_TORCH:
-            raise FormatError(f"this version of torch has no dtype {ref.dtype.name}", record=ref.storage.key)
-        if ref.dtype.name[0] == "q" and not ref.bare:
-            raise FormatError("a quantized storage is used without its scale", record=ref.storage.key)
+        if ref.dtype in _PLAIN and not ref.bare:
+            return self.memory[ref.storage].tensor(ref)
+        if ref.dtype not in TO_TORCH or not ref.bare:
+            raise FormatError(f"this torch cannot make a plain tensor of {ref.dtype.name}", record=ref.storage.key)
         maker = self.memory[ref.storage]
-        if not ref.bare:
-            return maker.tensor(ref)
         return _typed(maker.storage(), TO_TORCH[ref.dtype]) if ref.storage.typed else maker.storage()
 
     def tensor(self, ref: TensorRef) -> Any:
-        tensor = super().tensor(ref)
+        tensor = self.view(self.apart.get(id(ref), ref))
         return self._decorated(tensor, ref) if ref.decoration or ref.requires_grad else tensor
 
     def compound(self, node: CompoundTensor) -> Any:

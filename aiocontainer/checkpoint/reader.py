@@ -12,6 +12,7 @@ import numpy as np
 from ..arrays.payloads import is_torch_tensor
 from ..arrays.streams import callers_streams
 from ..errors import ChecksumError, ContainerError, UsageError, located
+from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, Limits
 from ..runtime.progress import ProgressCallback
 from ..runtime.tasks import in_thread, shielded
@@ -164,7 +165,7 @@ class Checkpoint(Handle):
             return binding
 
         with callers_streams(), located(self._contents.name):
-            binding = await in_thread(bind)
+            binding = await build_in_thread(bind)
             with _noting_change(bool(binding.written) and not atomic):
                 unchecked = await self._run(binding.reads, progress)
                 await in_thread(_call_all, binding.builders)
@@ -210,9 +211,9 @@ class Checkpoint(Handle):
 
         reads = Reads()
         with callers_streams(), located(self._contents.name):
-            materializer, tree = await in_thread(prepare)
+            materializer, tree = await build_in_thread(prepare)
             await self._run(reads, progress, lane)
-            return await in_thread(materializer.rebuild, tree)
+            return await build_in_thread(materializer.rebuild, tree)
 
     async def _run(self, reads: Reads, progress: ProgressCallback | None, lane: Lane | None = None) -> list[StorageRef]:
         try:

@@ -11,9 +11,10 @@ from ..archive.archive import Target
 from ..arrays.dtypes import BYTE
 from ..arrays.strided import View, resolve_bits
 from ..runtime.buffers import byte_view
+from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, Limits
 from ..runtime.progress import Progress, ProgressCallback
-from ..runtime.tasks import gather, in_thread
+from ..runtime.tasks import gather
 from ..transfer.plan import Deliver
 from ..transfer.ring import Ring
 from .formats.base import Partial, TensorFile
@@ -92,7 +93,7 @@ class Reads:
         self, limits: Limits, callback: ProgressCallback | None, lane: Lane | None = None
     ) -> list[StorageRef]:
         """Return the storages whose slices could not be verified although their file has checksums."""
-        by_file, total = await in_thread(self._by_file)
+        by_file, total = await build_in_thread(self._by_file)
         progress, lane = Progress(callback, total), lane or Lane(limits)
         for file in by_file:
             file.source.ring = self._ring or file.source.ring
@@ -111,14 +112,14 @@ class Reads:
             if not staging.is_host(target.device):
                 self._ring = Ring(partial(staging.pinned_bytes, device=target.device))
 
-    def _by_file(self) -> tuple[dict[TensorFile, tuple[list[tuple[StorageRef, Target]], list[Partial]]], int]:
-        by_file: dict[TensorFile, tuple[list[tuple[StorageRef, Target]], list[Partial]]] = defaultdict(lambda: ([], []))
+    def _by_file(self) -> tuple[dict[TensorFile, tuple[list[tuple[Any, Target]], list[Partial]]], int]:
+        by_file: dict[TensorFile, tuple[list[tuple[Any, Target]], list[Partial]]] = defaultdict(lambda: ([], []))
         total = 0
         for storage, out in self._direct.items():
             if storage in self._fills:  # it has other takers, so all go through one staged read
                 self._stage(storage, View.dense(BYTE, (storage.nbytes,)), np.frombuffer(out, np.uint8), False)
             else:
-                by_file[storage.file][0].append((storage, out))
+                by_file[storage.file][0].append((storage.place, out))
                 total += storage.nbytes
         for storage, fills in self._fills.items():
             deliver = partial(_fan_out, storage, fills)
@@ -126,7 +127,7 @@ class Reads:
             size = sum(span.size for span in part.spans(0))
             total += size
             if size == storage.nbytes:
-                by_file[storage.file][0].append((storage, deliver))
+                by_file[storage.file][0].append((storage.place, deliver))
             else:
                 by_file[storage.file][1].append(part)
         return by_file, total

@@ -8,8 +8,9 @@ from typing import Any, Unpack
 
 from ..arrays.streams import callers_streams
 from ..errors import ContainerError, ExistingFileError, FormatError, MissingFileError, UsageError, located
+from ..runtime.collector import build_in_thread
 from ..runtime.progress import Progress
-from ..runtime.tasks import gather, in_thread, shielded
+from ..runtime.tasks import gather, shielded
 from ..storage.base import WriteMode
 from ..storage.names import as_text, base_name, child, display_name, parent
 from ..storage.store import Destination
@@ -43,7 +44,7 @@ async def save(state: Any, dest: Destination, **options: Unpack[SaveOptions]) ->
     """
     saving = Saving(dest, options)
     with callers_streams():
-        await saving.write(await in_thread(saving.draft, state))
+        await saving.write(await build_in_thread(saving.draft, state))
 
 
 class Saving:

@@ -199,10 +199,11 @@ class Rebuilder:
         if handler is None:
             return node
         identity = id(node)
-        if identity not in self.built:
-            self._originals.append(node)
-            self.built[identity] = handler(node)
-        return self.built[identity]
+        if identity in self.built:
+            return self.built[identity]
+        self._originals.append(node)
+        result = self.built[identity] = handler(node)
+        return result
 
     def key(self, node: Any) -> Any:
         return hashable(self.visit(node))

@@ -121,7 +121,8 @@ class Store(ABC):
         return location.endswith("/") or "/" not in location.partition("://")[2]
 
     @abstractmethod
-    async def open(self, location: str) -> RangeSource | ForwardSource: ...
+    async def open(self, location: str, head_first: bool = False) -> RangeSource | ForwardSource:
+        """`head_first` hints that the start of the file will be wanted before its end."""
 
     async def create(self, location: str, mode: WriteMode) -> PartSink:
         raise UsageError("this kind of location can only be read")

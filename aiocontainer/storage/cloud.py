@@ -146,7 +146,7 @@ class CloudStore(Store):
         self._options = options
         self._stores: dict[str, Any] = {}
 
-    async def open(self, location: str) -> AsyncSource:
+    async def open(self, location: str, head_first: bool = False) -> AsyncSource:
         store, key = await self._locate(location)
         meta = await _call(location, partial(store.head, key), abandon=True)
         return _CloudSource(location, store, key, meta["size"], meta["e_tag"])

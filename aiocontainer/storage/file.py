@@ -56,7 +56,7 @@ class FileSource(LocalSource):
 class FileSink(PartSink):
     """Writes a temporary file beside `path` and renames it. Construct it off the loop."""
 
-    part_size = 8 * MiB
+    part_size = 16 * MiB
     parallelism = 2
 
     def __init__(self, path: str, mode: WriteMode) -> None:

@@ -73,7 +73,7 @@ class HttpStore(Store):
     def names_a_folder(self, location: str) -> bool:
         return "?" not in location and location.endswith("/")
 
-    async def open(self, location: str) -> AsyncSource | ForwardSource:
+    async def open(self, location: str, head_first: bool = False) -> AsyncSource | ForwardSource:
         name = display_name(location)
         try:
             url = parse_url(location)
@@ -83,7 +83,7 @@ class HttpStore(Store):
         if not valid:
             raise UsageError("the URL is not valid")
         target = HttpObject(self.transport, name, url, self.transport.options.headers)
-        return await open_remote(self.transport, name, target.get)
+        return await open_remote(self.transport, name, target.get, head_first)
 
     async def aclose(self) -> None:
         await self.transport.aclose()

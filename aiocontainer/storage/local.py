@@ -35,7 +35,7 @@ class LocalStore(Store):
     def names_a_folder(self, location: str) -> bool:
         return False
 
-    async def open(self, location: str) -> RangeSource | ForwardSource:
+    async def open(self, location: str, head_first: bool = False) -> RangeSource | ForwardSource:
         def open_regular() -> FileSource | None:
             return None if _is_special(location) else FileSource(io.FileIO(location), location, owned=True)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from ..errors import MissingFileError, SourceChangedError, StorageError
@@ -16,7 +17,7 @@ from .transport import Response, Retries, Transient, Transport
 Get: TypeAlias = Callable[[Mapping[str, str]], AbstractAsyncContextManager[Response]]
 
 READ_STATUSES = (200, 206, 412, 416)
-_TAIL = 256 * KiB
+_PROBE = 256 * KiB
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
 
 
@@ -46,22 +47,24 @@ class _RemoteObject:
     def __init__(self, transport: Transport, name: str, get: Get) -> None:
         self.transport, self.name, self._get = transport, name, get
         self.version = _Version(None, None, None)
-        self.tail = b""
+        self.head = self.tail = b""
         self.ranged = True
 
-    async def probe(self) -> None:
-        """Learn the size and version, and keep the tail, where a ZIP has its directory."""
-        for wanted in f"-{_TAIL}", "0-0":  # some servers take ranges but no suffixes
+    async def probe(self, head_first: bool) -> None:
+        """Learn the size and version, and keep the end of the object where its format has its directory."""
+        head = f"0-{_PROBE - 1}"
+        for wanted in [head] if head_first else [f"-{_PROBE}", head]:  # some servers take no suffix ranges
             async with self._get({"Range": f"bytes={wanted}"}) as response:
-                if response.status == 416 and wanted != "0-0":
+                if response.status == 416 and wanted != head:
                     continue
                 if response.status == 416 or response.content_length == 0:
                     self.version, self.ranged = _Version.of(response, 0), True
                     return
                 start, end, size = self._extent(response)
                 self.version, self.ranged = _Version.of(response, size), response.status == 206
-                if size is not None and end == size and size - start <= _TAIL:
-                    self.tail, self.ranged = await response.content.readexactly(size - start), True
+                if end is not None and end - start <= _PROBE and (end == size or not start):
+                    data, self.ranged = await response.content.readexactly(end - start), True
+                    self.head, self.tail = (b"", data) if end == size else (data, b"")
                 if self.ranged:
                     return
 
@@ -75,7 +78,7 @@ class _RemoteObject:
             try:
                 async with self._get(headers) as response:
                     cursor = self._checked_start(response, position)
-                    while chunk := await response.content.readany():
+                    async for chunk, _ in response.content.iter_chunks():  # as they came, where readany joins them
                         start, cursor = cursor, cursor + len(chunk)
                         if cursor > position:
                             wanted = chunk[position - start : None if end is None else end - start]
@@ -121,7 +124,8 @@ class _RemoteSource(AsyncSource):
     async def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
         scatter, tail = Scatter(buffers), memoryview(self._remote.tail)
         end, tail_start = offset + sum(map(len, buffers)), self.size - len(tail)
-        async with aclosing(self._remote.body(offset, min(end, tail_start))) as body:
+        scatter.feed(head := memoryview(self._remote.head)[offset:end])
+        async with aclosing(self._remote.body(offset + len(head), min(end, tail_start))) as body:
             async for chunk in body:
                 scatter.feed(chunk)
         if end > tail_start:
@@ -141,9 +145,9 @@ class _RemoteStream(ForwardSource):
         await self._body.aclose()
 
 
-async def open_remote(transport: Transport, name: str, get: Get) -> AsyncSource | ForwardSource:
+async def open_remote(transport: Transport, name: str, get: Get, head_first: bool) -> AsyncSource | ForwardSource:
     remote = _RemoteObject(transport, name, get)
-    await transport.retrying(name, remote.probe)
+    await transport.retrying(name, partial(remote.probe, head_first))
     if remote.ranged and remote.version.size is not None:
         return _RemoteSource(remote, remote.version.size)
     return _RemoteStream(remote)

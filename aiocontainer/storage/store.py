@@ -45,12 +45,12 @@ class Stores:
         self.options = options
         self._open: dict[str, Store] = {}
 
-    async def open(self, location: SourceLike) -> RangeSource | ForwardSource:
+    async def open(self, location: SourceLike, head_first: bool) -> RangeSource | ForwardSource:
         text = as_text(location)
         if text is None:
             return await open_object(location)
         with located(display_name(text)):
-            return await (await self.of(text)).open(text)
+            return await (await self.of(text)).open(text, head_first)
 
     async def create(self, location: Destination, mode: WriteMode) -> PartSink:
         text = as_text(location)

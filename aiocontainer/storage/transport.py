@@ -17,7 +17,7 @@ import aiohttp
 from yarl import URL
 
 from ..errors import AccessDeniedError, MissingFileError, StorageError, os_errors
-from ..runtime.buffers import slices
+from ..runtime.buffers import scratch, slices
 from ..runtime.fork import keep_after_fork
 from ..runtime.limits import KiB, MiB
 from ..runtime.tasks import in_thread
@@ -30,6 +30,10 @@ _RETRIED_STATUSES = {408, 429, 500, 502, 503, 504}
 _LONGEST_BACKOFF = 20.0
 _LONGEST_RETRY_AFTER = 60.0
 _LARGEST_CONTROL_REPLY = 16 * MiB
+
+# aiohttp allocates each chunk that it receives, and glibc returns the freed ones to the kernel at once, which
+# costs a third of a download's CPU time. Freeing one larger block raises its threshold for doing so.
+scratch(16 * MiB)
 
 
 class Transient(Exception):

@@ -2,8 +2,11 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Sequence
 from functools import partial
+
+import numpy as np
 
 from ..errors import TruncatedError, UsageError
 from ..runtime.buffers import scratch
@@ -16,8 +19,10 @@ from .plan import Request, Segment, Span, plan
 from .ring import Ring
 
 _LARGEST_BLOCK = 8 * MiB
-_FITS_IN_CACHE = 512 * KiB
-_LOCAL_READERS = min(16, 2 * CORES)
+_LARGEST_REQUEST, _LARGEST_LOCAL_REQUEST = 16 * MiB, 32 * MiB
+_FITS_IN_CACHE = 2 * MiB
+_MOST_LOCAL_READERS = 16
+_LONG_WAIT = 0.002
 
 
 class Input:
@@ -35,13 +40,16 @@ class Input:
         self._crc_lock = threading.Lock()
         self._fetches: set[Tasks] = set()
         self._closed = False
+        self._local_readers = min(max(2, CORES), _MOST_LOCAL_READERS)
 
     @property
     def width(self) -> int:
         """How many requests are worth having in flight."""
-        if all(isinstance(source, LocalSource) for source in self._sources):
-            return min(self.limits.concurrency, _LOCAL_READERS)
-        return self.limits.concurrency
+        return min(self.limits.concurrency, self._local_readers) if self._local else self.limits.concurrency
+
+    @property
+    def _local(self) -> bool:
+        return all(isinstance(source, LocalSource) for source in self._sources)
 
     def add_mirror(self, mirror: "Input") -> None:
         """Spread requests over another source of the same bytes too."""
@@ -66,13 +74,19 @@ class Input:
     ) -> None:
         """Read `spans`, which should be in file order. Once this ends, in any way, nothing writes to them."""
         lane = lane or self._lane
-        block_size = self.block_size(sum(span.size for span in spans))
+        # The job may span several files, which share the workers.
+        total = max(sum([span.size for span in spans]), progress.total if progress else 0)
+        block_size = most_staged = self.block_size(total)
+        if not any(isinstance(source, AsyncSource) and source.copies for source in self._sources):
+            # What goes straight to its place takes no memory. Equal rounds leave no worker idle in the last.
+            rounds = -(-total // (self.width * (_LARGEST_LOCAL_REQUEST if self._local else _LARGEST_REQUEST))) or 1
+            block_size = max(MiB, (total + (total >> 7)) // (rounds * self.width))
         if self.split_above is not None:
             block_size = min(block_size, max(self.split_above, 64 * KiB))
         async with Tasks() as tasks:
             self._fetches.add(tasks)
             try:
-                for request in plan(spans, block_size, self.split_above or 0):
+                for request in plan(spans, block_size, most_staged, self.split_above or 0):
                     if request.offset + request.size > self.size:
                         reason = f"the file ends here, before byte {request.offset + request.size}"
                         raise TruncatedError(reason, source=self.name, offset=self.size)
@@ -108,6 +122,8 @@ class Input:
         if isinstance(source, LocalSource):
             await in_thread(self._read_local, source, request, buffers, checksum)
         else:
+            if request.size - size >= MiB:
+                await in_thread(_touch, buffers)
             await source.read(request.offset, buffers)
             await in_thread(self._absorb_all, request, buffers, checksum)
         if ring:
@@ -116,6 +132,7 @@ class Input:
             progress.advance(request.size)
 
     def _read_local(self, source: LocalSource, request: Request, buffers: list[memoryview], checksum: bool) -> None:
+        started, cpu_before = time.monotonic(), time.thread_time()
         for segment, buffer in zip(request.segments, buffers, strict=True):
             if segment.out is None or not checksum:
                 source.read_at(segment.offset, buffer)
@@ -128,6 +145,9 @@ class Input:
                 crc = crc32(chunk, crc)
             self._add_crc(*segment.pieces[0], crc)
         source.check_unchanged()
+        # One reader a core is fastest from the page cache. A disk or a network file system wants a queue.
+        if time.monotonic() - started > 3 * (time.thread_time() - cpu_before) + _LONG_WAIT:
+            self._local_readers = _MOST_LOCAL_READERS
 
     def _absorb_all(self, request: Request, buffers: list[memoryview], checksum: bool) -> None:
         for segment, buffer in zip(request.segments, buffers, strict=True):
@@ -137,8 +157,8 @@ class Input:
         """Check the pieces that `buffer` holds, and pass on those that are not yet in place."""
         base, staged = segment.offset, segment.out is None
         for span, position, length in segment.pieces:
-            start = span.offset + position - base
-            if staged and not position:
+            start, out = span.offset + position - base, span.out
+            if span.lead and staged and not position:
                 span.before = buffer[start - span.lead : start].tobytes()
             if not length:
                 continue
@@ -147,15 +167,21 @@ class Input:
                 span.crc = crc32(data)
             elif checksum:
                 self._add_crc(span, position, length, crc32(data))
-            if not isinstance(span.out, memoryview):
-                span.out(position, data)
+            if callable(out):
+                out(position, data)
             elif staged:
-                span.out[:] = data
+                out[:] = data
 
     def _add_crc(self, span: Span, position: int, length: int, crc: int) -> None:
         share = crc32_share(crc, span.size - position - length)
         with self._crc_lock:
             span.crc ^= share
+
+
+def _touch(buffers: list[memoryview]) -> None:
+    """Fault fresh pages in here, in parallel, rather than on the loop as the bytes arrive."""
+    for buffer in buffers:
+        np.frombuffer(buffer, np.uint8)[::4096] = 0
 
 
 def _buffers(request: Request, room: memoryview) -> list[memoryview]:

@@ -54,25 +54,27 @@ class Request:
         return sum(segment.end - segment.offset for segment in self.segments if segment.out is None)
 
 
-def plan(spans: Iterable[Span], block_size: int, never_split: int = 0) -> Iterator[Request]:
-    """Requests of at most about `block_size` bytes. Spans that are in file order are merged."""
-    window = max(1, (block_size - _SMALLEST_DIRECT) // WINDOW) * WINDOW  # leaves room for a lead
-    request, staged, end, count = Request(0), None, 0, 0
+def plan(spans: Iterable[Span], block_size: int, most_staged: int, never_split: int = 0) -> Iterator[Request]:
+    """Requests of about `block_size` bytes, at most `most_staged` of them in scratch. Neighbours are merged."""
+    window = max(1, (min(block_size, most_staged) - _SMALLEST_DIRECT) // WINDOW) * WINDOW  # leaves room for a lead
+    request, staged, count, end, staged_size = Request(0), None, 0, 0, 0
     for span in spans:
-        size, out = span.size, span.out
-        direct = out if size >= _SMALLEST_DIRECT and type(out) is memoryview else None
-        step = window if direct is None else max(block_size, size if size <= never_split else 0)
-        for position in range(0, size, step) if size > step else (0,):
-            length = min(step, size - position)
-            first = span.offset + position
-            start = first if position else first - span.lead
-            gap = start - end
+        size, position = span.size, 0
+        direct = span.out if size >= _SMALLEST_DIRECT and type(span.out) is memoryview else None
+        while True:
+            first, length = span.offset + position, size - position
+            start, room = first if position else first - span.lead, request.offset + block_size - first
+            if direct is None:
+                length = length if length < window else window
+                fits = length <= room and staged_size + length <= most_staged
+            else:
+                fits = (length if size <= never_split else min(length, _SMALLEST_DIRECT)) <= room
             # A gap is read and dropped only while that adds little to the bytes moved.
-            near = 0 <= gap <= _GAP_ALWAYS_READ or 0 <= gap <= length >> 3
-            if not count or not near or first + length - request.offset > block_size or count >= _MOST_PIECES:
+            near = start >= end and (start - end <= _GAP_ALWAYS_READ or start - end <= min(length, room) >> 3)
+            if not (count and fits and near and count < _MOST_PIECES):
                 if count:
                     yield request
-                request, staged, end, count = Request(start), None, start, 0
+                request, staged, count, end, staged_size, room = Request(start), None, 0, start, 0, block_size
             if direct is None or first > end:
                 if staged is None:
                     staged = Segment(end)
@@ -80,11 +82,14 @@ def plan(spans: Iterable[Span], block_size: int, never_split: int = 0) -> Iterat
                 staged_length = length if direct is None else 0
                 staged.pieces.append((span, position, staged_length))
                 staged.end = first + staged_length
+                staged_size += staged.end - end
             if direct is not None:
-                segment = Segment(first, direct[position : position + length])
+                length = length if size <= never_split else min(length, room)
+                request.segments.append(segment := Segment(first, direct[position : position + length]))
                 segment.pieces.append((span, position, length))
-                request.segments.append(segment)
                 staged = None
-            end, count = first + length, count + 1
+            end, count, position = first + length, count + 1, position + length
+            if position == size:
+                break
     if count:
         yield request

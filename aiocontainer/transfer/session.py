@@ -26,9 +26,9 @@ class Session:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def open(self, location: SourceLike) -> Input:
+    async def open(self, location: SourceLike, head_first: bool = False) -> Input:
         """Open a source for random access. It is closed with the session."""
-        source = await self.stores.open(location)
+        source = await self.stores.open(location, head_first)
         if isinstance(source, ForwardSource):
             source = await spool(source, self.stores.options)
         self._inputs.append(Input(source, self.limits))

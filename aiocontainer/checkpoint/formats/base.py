@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 
 from ...archive.archive import Target
 from ...arrays.payloads import Payload
+from ...runtime.collector import build_in_thread
 from ...runtime.limits import Lane
 from ...runtime.progress import Progress
-from ...runtime.tasks import in_thread
 from ...transfer.input import Input
 from ...transfer.output import Piece
 from ...transfer.plan import Deliver, Span
 from ..nodes import StorageRef
+
+
+class Extent(NamedTuple):
+    offset: int
+    size: int
 
 
 class Partial(NamedTuple):
@@ -54,33 +59,33 @@ class TensorFile(ABC):
     @abstractmethod
     async def read(
         self,
-        whole: Sequence[tuple[StorageRef, Target]],
+        whole: Sequence[tuple[Any, Target]],
         partial: Sequence[Partial],
         progress: Progress,
         lane: Lane,
     ) -> list[StorageRef]:
-        """Read and check. Return the storages that have a checksum but whose slices it could not check."""
+        """Read `whole` storages, given by their places, and parts. Return those of the latter left unchecked."""
 
 
 class FlatFile(TensorFile):
-    """A file with no checksums, in which a storage's `place` is its offset."""
+    """A file with no checksums, in which a storage's `place` is an `Extent`."""
 
     def has_checksum(self, storage: StorageRef) -> bool:
         return False
 
     async def read(
         self,
-        whole: Sequence[tuple[StorageRef, Target]],
+        whole: Sequence[tuple[Any, Target]],
         partial: Sequence[Partial],
         progress: Progress,
         lane: Lane,
     ) -> list[StorageRef]:
         def plan() -> list[Span]:
-            spans = [Span(storage.place, storage.nbytes, target) for storage, target in whole]
-            spans += [span for part in partial for span in part.spans(part.storage.place)]
+            spans = [Span(place.offset, place.size, target) for place, target in whole]
+            spans += [span for part in partial for span in part.spans(part.storage.place.offset)]
             return sorted((span for span in spans if span.size), key=lambda span: span.offset)
 
-        await self.source.fetch(await in_thread(plan), checksum=False, progress=progress, lane=lane)
+        await self.source.fetch(await build_in_thread(plan), checksum=False, progress=progress, lane=lane)
         return []
 
 

@@ -14,7 +14,7 @@ from ...transfer.session import Session
 from . import safetensors, shards, torch_stream, torch_zip
 from .base import Contents
 
-_HEAD = 128 * KiB
+_HEAD = 256 * KiB
 
 
 async def open_contents(session: Session, location: SourceLike, *, verify: bool) -> Contents:
@@ -33,7 +33,7 @@ async def open_contents(session: Session, location: SourceLike, *, verify: bool)
         )
 
     async def read_shard(name: str) -> tuple[str, Contents]:
-        shard = await session.open(child(parent(text), name))
+        shard = await _open(session, child(parent(text), name))
         found = await _read_file(shard, verify)
         if found is None:
             raise await explain_unreadable(shard, "a checkpoint")
@@ -43,12 +43,25 @@ async def open_contents(session: Session, location: SourceLike, *, verify: bool)
     return await in_thread(shards.merge, source.name, files, metadata, dict(opened))
 
 
+def _likely_head_first(name: str) -> bool:
+    """A name decides only what is fetched first, never the format."""
+    return name.endswith(".safetensors")
+
+
+async def _open(session: Session, location: str) -> Input:
+    return await session.open(location, _likely_head_first(display_name(location)))
+
+
+async def _head(source: Input) -> bytes:
+    return bytes(await source.read(0, min(_HEAD, source.size)))
+
+
 async def _open_path(session: Session, text: str) -> tuple[str, Input]:
     """Open the file, or the one that stands for the model if `text` is a folder."""
     store, name = await session.stores.of(text), display_name(text)
     if not store.names_a_folder(text):
         try:
-            return text, await session.open(text)
+            return text, await _open(session, text)
         except StorageError as error:
             # In an object store a folder is just a prefix, with no object of that name.
             prefix = isinstance(error, MissingFileError) and scheme_of(text) and store.can_list
@@ -63,14 +76,14 @@ async def _open_path(session: Session, text: str) -> tuple[str, Input]:
     else:
         return await _guess(session, text)
     chosen = child(text, shards.choose(names, name))
-    return chosen, await session.open(chosen)
+    return chosen, await _open(session, chosen)
 
 
 async def _guess(session: Session, folder: str) -> tuple[str, Input]:
     candidates = [name for pair in shards.STANDARD_NAMES.values() for name in pair]
     for name in candidates:
         try:
-            return child(folder, name), await session.open(child(folder, name))
+            return child(folder, name), await _open(session, child(folder, name))
         except MissingFileError:
             continue
     raise MissingFileError(f"the folder has none of {', '.join(candidates)}", source=display_name(folder))
@@ -78,10 +91,11 @@ async def _guess(session: Session, folder: str) -> tuple[str, Input]:
 
 async def _read_file(source: Input, verify: bool) -> Contents | None:
     """`None` for JSON text, which may be an index."""
-    # The end first: opening a remote file has already fetched it.
-    if archive := await Archive.find(source, verify=verify):
+    # Start with the end of the file that opening has already fetched.
+    head = await _head(source) if _likely_head_first(source.name) else b""
+    if not safetensors.starts(head) and (archive := await Archive.find(source, verify=verify)):
         return await torch_zip.read(archive)
-    head = bytes(await source.read(0, min(_HEAD, source.size)))
+    head = head or await _head(source)
     for format in safetensors, torch_stream:
         if format.starts(head):
             contents: Contents = await format.read(source, head)

@@ -13,12 +13,12 @@ from ...arrays.payloads import Payload, dense_payload
 from ...arrays.strided import row_major
 from ...errors import FormatError, LimitError, TruncatedError, UsageError, located
 from ...runtime.buffers import slices
+from ...runtime.collector import build_in_thread
 from ...runtime.limits import MiB
-from ...runtime.tasks import in_thread
 from ...transfer.input import Input
 from ...transfer.output import Piece
 from ..nodes import StorageRef, TensorRef
-from .base import Contents, Draft, FlatFile
+from .base import Contents, Draft, Extent, FlatFile
 
 MAX_HEADER = 100_000_000  # the same as the reference library's
 _METADATA = "__metadata__"
@@ -38,7 +38,7 @@ async def read(source: Input, head: bytes) -> Contents:
             raise LimitError(f"the safetensors header has {end} bytes; the limit is {MAX_HEADER}")
         if end > len(head):
             head += await source.read(len(head), end - len(head))
-        return await in_thread(_parse, source, head[8:end])
+        return await build_in_thread(_parse, source, head[8:end])
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -56,10 +56,10 @@ def _parse(source: Input, text: bytes) -> Contents:
         raise FormatError(f"the safetensors header is not valid: {error}", offset=8) from None
     file, position = FlatFile(source), 8 + len(text)
     tree = {name: _reference(name, description, file, position) for name, description in header.items()}
-    storages = sorted((ref.storage for ref in tree.values()), key=lambda each: (each.place, each.nbytes))
+    storages = sorted((ref.storage for ref in tree.values()), key=lambda each: each.place)
     for storage in storages:
-        if storage.place != position:
-            raise FormatError("the tensors overlap or leave a gap", record=storage.key, offset=storage.place)
+        if storage.place.offset != position:
+            raise FormatError("the tensors overlap or leave a gap", record=storage.key, offset=storage.place.offset)
         position += storage.nbytes
     if position > source.size:
         raise TruncatedError(f"this safetensors file is cut short: it has {source.size} of its {position} bytes")
@@ -88,7 +88,7 @@ def _reference(name: str, description: Any, file: FlatFile, data_start: int) -> 
     if math.prod(shape) * dtype.size != end - start:
         raise FormatError(f"a {dtype.name} tensor of this shape does not take {end - start} bytes", record=name)
     storage = StorageRef(name, dtype, end - start)
-    storage.file, storage.place = file, data_start + start
+    storage.file, storage.place = file, Extent(data_start + start, end - start)
     return TensorRef.checked(storage, dtype, 0, shape, row_major(shape))
 
 

@@ -3,12 +3,13 @@
 import re
 
 from ...errors import FormatError, LimitError, TruncatedError, located
+from ...runtime.collector import build_in_thread
 from ...runtime.tasks import in_thread
 from ...transfer.input import Input
 from ..pickles.machine import Machine
 from ..pickles.storages import Storages
 from ..pickles.values import read_pickle
-from .base import Contents, FlatFile
+from .base import Contents, Extent, FlatFile
 from .torch_zip import MAX_PICKLE
 
 _MAGIC = re.compile(
@@ -28,7 +29,7 @@ async def read(source: Input, head: bytes) -> Contents:
         # No pickle says how long it is, so take more of the file until all five fit.
         while True:
             try:
-                return await in_thread(_parse, source, head)
+                return await build_in_thread(_parse, source, head)
             except _NeedsMore:
                 if len(head) >= source.size:
                     raise TruncatedError(f"this pre-1.6 checkpoint is cut short at {source.size} bytes") from None
@@ -55,8 +56,8 @@ def _parse(source: Input, head: bytes) -> Contents:
         raise FormatError("its list of storages does not match those that its tensors use", offset=machine.position)
     file, position = FlatFile(source), machine.position
     for storage in map(found.by_key.__getitem__, keys):
-        storage.file, storage.place = file, position + _COUNT_SIZE
-        position = storage.place + storage.nbytes
+        storage.file, storage.place = file, Extent(position + _COUNT_SIZE, storage.nbytes)
+        position += _COUNT_SIZE + storage.nbytes
     if position > source.size:
         raise TruncatedError(f"this pre-1.6 checkpoint is cut short: it has {source.size} of its {position} bytes")
     return Contents(source.name, "torch-stream", tree, list(found.by_key.values()))

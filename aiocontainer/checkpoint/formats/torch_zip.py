@@ -10,6 +10,7 @@ from ...archive.encoder import Encoder, OpenRecord, size_bound
 from ...arrays.payloads import Payload
 from ...errors import ChecksumError, FormatError, LimitError, located
 from ...runtime.buffers import scratch
+from ...runtime.collector import build_in_thread
 from ...runtime.limits import GiB, Lane, MiB
 from ...runtime.progress import Progress
 from ...runtime.tasks import gather, in_thread
@@ -39,13 +40,13 @@ class _ZipFile(TensorFile):
 
     async def read(
         self,
-        whole: Sequence[tuple[StorageRef, Target]],
+        whole: Sequence[tuple[Any, Target]],
         partial: Sequence[Partial],
         progress: Progress,
         lane: Lane,
     ) -> list[StorageRef]:
         crcs = await self._block_crcs([part.storage for part in partial]) if partial else {}
-        records, ranged = [(storage.place, target) for storage, target in whole], []
+        records, ranged = list(whole), []
         for part in partial:
             storage = part.storage
             # Slices of small storages aside, reading more than was asked for is the price of a check.
@@ -123,11 +124,11 @@ async def read(archive: Archive) -> Contents:
         storages.extend(found.by_key.values())
         return tree
 
-    tree = await in_thread(unpickle, "data.pkl", "data", "tensors")  # torch 1.4 used the second
+    tree = await build_in_thread(unpickle, "data.pkl", "data", "tensors")  # torch 1.4 used the second
     if "constants.pkl" not in records:
         return Contents(name, "torch", tree, storages)
     # A frozen TorchScript module keeps its weights among its constants.
-    constants = await in_thread(unpickle, "constants.pkl", "constants")
+    constants = await build_in_thread(unpickle, "constants.pkl", "constants")
     if constants and type(tree) is Opaque and type(tree.state) is dict:
         tree.state["CONSTANTS"] = constants
     return Contents(name, "torchscript", tree, storages)
@@ -167,20 +168,24 @@ def draft(tree: Any, archive_name: str, alignment: int, keep_arrays: bool = Fals
 
 def _encode(encoder: Encoder, head: dict[str, bytes], payloads: list[Payload]) -> Iterator[Piece]:
     for name, data in head.items():
-        yield from encoder.record(name, memoryview(data))
+        yield from encoder.record(name, data)
     crcs: list[int] = []
+    small: list[tuple[str, memoryview]] = []
     for key, payload in enumerate(payloads):
         size = payload.nbytes
-        if isinstance(payload, memoryview) and size <= block_crcs.UNMARKED:
-            yield from encoder.record(f"data/{key}", payload)
+        if size <= block_crcs.UNMARKED and isinstance(payload, memoryview):
+            small.append((f"data/{key}", payload))
             continue
+        yield from encoder.records(small)
+        small = []
         record = OpenRecord(encoder, f"data/{key}", size)
         record.mark_every = block_crcs.block_size(size)
         for piece in [payload] if isinstance(payload, memoryview) else payload.pieces():
             yield from record.add(piece)
         yield from record.close()
         crcs += [*record.marks, record.entry.crc][: block_crcs.block_count(size)]
+    yield from encoder.records(small)
     if crcs:
         # After the last storage: between two, it would break the offsets that torch computes.
-        yield from encoder.record(block_crcs.RECORD, memoryview(block_crcs.pack(crcs)))
+        yield from encoder.record(block_crcs.RECORD, block_crcs.pack(crcs))
     yield from encoder.finish()

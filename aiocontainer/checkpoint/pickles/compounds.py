@@ -56,7 +56,7 @@ def _quantized(whole: Any, offset: Any, shape: Any, stride: Any, scheme: Any, *_
         values = TensorRef.checked(whole.storage, BYTE, 0, (-(-math.prod(shape) // PACKED[name]),), (1,))
     else:
         values = TENSOR_BUILDERS["_rebuild_tensor"](whole, offset, shape, stride)
-        values.dtype = BY_NUMPY[values.dtype.numpy]
+        values.dtype = BY_NUMPY[values.dtype.numpy_name]
     scale, zero_point, axis = scheme[1], scheme[2], scheme[3] if len(scheme) > 3 else None
     if type(scale) is list:  # as torch 1.4 wrote them
         scale, zero_point = np.fromiter(scale, np.float64), np.fromiter(zero_point, np.int64)

@@ -13,6 +13,7 @@ from typing import Any
 from ...errors import FormatError, LimitError, TruncatedError
 from ..nodes import Opaque, TensorRef
 from ..tree import hashable
+from .shortcut import Shortcut
 from .storages import TENSOR_BUILDERS, Storages
 
 _U16, _I32, _U32, _DOUBLE = (struct.Struct(code).unpack_from for code in ("<H", "<i", "<I", ">d"))
@@ -71,9 +72,13 @@ class Machine:
         self._allowance = 8 * len(data) + (1 << 20)
 
     def load(self) -> Any:
-        self._stack, self._marks, self._memo = [], [], {}
+        start, known = self.position, dict(self._storages.by_key)
         try:
-            return self._run()
+            try:
+                return self._run({}, shortcuts=True)
+            except KeyError:
+                self.position, self._storages.by_key = start, known
+                return self._run({}, shortcuts=False)
         except (struct.error, EOFError):
             raise TruncatedError(f"the pickle is cut short after {len(self.data)} bytes") from None
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -87,9 +92,18 @@ class Machine:
         if self._allowance < 0:
             raise LimitError("the pickle expands to many times its own size")
 
-    def _run(self) -> Any:
+    def _evaluate(self, opcodes: bytes) -> Any:
+        """What a few opcodes give with this memo. `None` if they are wrong, which the main loop will then say."""
+        try:
+            return Machine(opcodes, Storages())._run(self._memo, shortcuts=False)
+        except (FormatError, LookupError, TypeError, ValueError, AttributeError, struct.error):
+            return None
+
+    def _run(self, memo: dict[int, Any], *, shortcuts: bool) -> Any:
+        self._stack, self._marks, self._memo = [], [], memo
+        shortcut = Shortcut(self._storages, memo, self._evaluate)
         # The opcodes of a tensor come first, by frequency and inline: this loop is most of a small-tensor load.
-        data, at, stack, marks, memo = self.data, self.position, self._stack, self._marks, self._memo
+        data, at, stack, marks = self.data, self.position, self._stack, self._marks
         push, pop = stack.append, stack.pop
         try:
             while True:
@@ -98,9 +112,14 @@ class Machine:
                 if code == 0x72:  # LONG_BINPUT
                     memo[_U32(data, at)[0]] = stack[-1]
                     at += 4
-                elif code == 0x68:  # BINGET
-                    at += 1
-                    push(memo[data[at - 1]])
+                elif code == 0x68 or code == 0x6A:  # BINGET, LONG_BINGET
+                    if shortcuts and (found := shortcut.tensor_at(data, at - 1)):
+                        value, at = found
+                    elif code == 0x68:
+                        value, at = memo[data[at]], at + 1
+                    else:
+                        value, at = memo[_U32(data, at)[0]], at + 4
+                    push(value)
                 elif code == 0x4B:  # BININT1
                     at += 1
                     push(data[at - 1])
@@ -136,9 +155,6 @@ class Machine:
                 elif code == 0x71:  # BINPUT
                     at += 1
                     memo[data[at - 1]] = stack[-1]
-                elif code == 0x6A:  # LONG_BINGET
-                    push(memo[_U32(data, at)[0]])
-                    at += 4
                 elif code == 0x47:  # BINFLOAT
                     push(_DOUBLE(data, at)[0])
                     at += 8

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from ...arrays.dtypes import BY_NUMPY
 from ...errors import FormatError
 from ..nodes import Opaque
 from ..tree import Rebuilder
@@ -96,9 +96,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 def _dtype(node: Opaque) -> np.dtype[Any]:
     code, (order, subarray, names) = (node.args or ())[0], node.state[1:4]
-    if type(code) is Opaque and code.module == "ml_dtypes" and isinstance(getattr(ml_dtypes, code.name, 0), type):
-        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, code.name))
-        return narrow
+    if type(code) is Opaque and code.module == "ml_dtypes" and code.name in BY_NUMPY:
+        return BY_NUMPY[code.name].numpy
     if type(code) is not str or not _SIMPLE_DTYPE.fullmatch(code) or subarray is not None or names is not None:
         raise _Unsupported
     if code[0] in "Mm":

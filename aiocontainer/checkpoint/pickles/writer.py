@@ -9,13 +9,13 @@ import pickle
 import struct
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ...arrays.dtypes import BY_NAME, BYTE, DType
 from ...arrays.payloads import Payload, dense_payload, is_torch_tensor, place_arrays
-from ...arrays.strided import View
+from ...arrays.strided import Shape, View
 from ...errors import ContainerError, UsageError
 from ..nodes import CompoundTensor, Opaque
 from ..tree import SCALARS, bounded_depth, children
@@ -24,6 +24,9 @@ from .compounds import rebuild_call
 _U32 = struct.Struct("<I").pack
 # Memo slots for the pieces that every tensor repeats. One-byte indices keep the pickle short.
 _SHARED_SLOTS = 128
+
+_Numbered: TypeAlias = tuple[bytes, DType, int, str]  # the opcodes of a storage's key, its dtype, size and device
+_Layout: TypeAlias = tuple[int, Shape, Shape, bool, bool]  # offset, shape, stride, conj, neg
 
 
 @dataclass
@@ -65,6 +68,10 @@ def _arrays_in(tree: Any) -> list[np.ndarray[Any, Any]]:
     return arrays
 
 
+def _stored_as(dtype: DType) -> DType:
+    return dtype if dtype.storage else BYTE
+
+
 def _integer(value: int) -> bytes:
     if value < 1 << 16:
         return b"K%c" % value if value < 256 else b"M" + value.to_bytes(2, "little")
@@ -94,14 +101,18 @@ class _Pickler(pickle._Pickler):
         super().__init__(self._file, protocol=2)
         self._arrays, self._arrays_are_tensors = arrays, bool(arrays)
         self._payloads: list[Payload] = []
-        self._keys: dict[int, tuple[bytes, DType, object]] = {}
+        self._numbered: dict[int, _Numbered] = {}
+        self._owners: list[object] = []
         self._shared: dict[bytes, bytes] = {}
-        self._geometry: dict[object, bytes] = {}
+        self._forms: dict[object, tuple[bytes, bytes]] = {}
+        self._devices: dict[Any, tuple[str, Any]] = {}
         self._torch: Any = None
+        self._tensor_type: object = None
         if hasattr(sys.modules.get("torch"), "Tensor"):
             from ...arrays import tensors
 
             self._torch, self._tensors = sys.modules["torch"], tensors
+            self._tensor_type = self._torch.Tensor
         self.memo.update({-1 - slot: (slot, None) for slot in range(_SHARED_SLOTS)})
 
     def run(self, tree: Any) -> tuple[bytes, list[Payload]]:
@@ -112,21 +123,24 @@ class _Pickler(pickle._Pickler):
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         kind = type(obj)
         if kind is str and len(obj) < 256:
-            self.write(_text(obj))
+            data = obj.encode("utf-8", "surrogatepass")
+            self.write(b"X%b%b" % (_U32(len(data)), data))
         elif kind is float or kind is int:
             self.dispatch[kind](self, obj)  # type: ignore[arg-type]
         elif id(obj) in self.memo:
             self.write(self.get(self.memo[id(obj)][0]))
+        elif kind is self._tensor_type and self._save_torch(obj):
+            pass
         elif id(obj) in self._arrays:
             payload, view = self._arrays[id(obj)]
-            self._save_tensor(self._storage_id(id(payload), payload, view.dtype), view, False)
-            self.memoize(obj)
+            storage = self._number(id(payload), payload, view.dtype, "cpu", None)
+            self._save_tensor(obj, storage, (view.offset, view.shape, view.stride, False, False), False)
         elif kind is Opaque:
             self._save_opaque(obj)
         elif kind is CompoundTensor:
             self._save_compound(obj)
         elif kind is _Storage:
-            self.write(self._storage_id(id(obj), obj.payload, obj.dtype, owner=obj))
+            self._save_storage(self._number(id(obj), obj.payload, obj.dtype, "cpu", obj))
         elif not (self._torch and self._save_torch(obj)):
             super().save(obj)  # type: ignore[misc]
 
@@ -138,58 +152,74 @@ class _Pickler(pickle._Pickler):
             if type(obj) is not torch.Tensor or obj.__dict__ or not tensors.is_dense(obj):
                 tensors.refuse_sharded(obj, "a tensor in the state")
                 return False
-            storage, view = obj.untyped_storage(), tensors.view_of(obj)
-            if not storage.nbytes():
+            storage = self._torch_storage(obj.untyped_storage(), tensors.FROM_TORCH[obj.dtype])
+            if not storage[2]:
                 tensors.check_allocated(obj, "a tensor in the state")
-            self._save_tensor(self._torch_storage_id(storage, view.dtype), view, obj.requires_grad)
-            self.memoize(obj)
+            layout = obj.storage_offset(), obj.shape, obj.stride(), obj.is_conj(), obj.is_neg()
+            self._save_tensor(obj, storage, layout, obj.requires_grad)
         elif isinstance(obj, torch.storage.TypedStorage):
-            self.write(self._torch_storage_id(obj._untyped_storage, tensors.FROM_TORCH[obj.dtype]))
+            self._save_storage(self._torch_storage(obj._untyped_storage, tensors.FROM_TORCH[obj.dtype]))
         elif isinstance(obj, torch.UntypedStorage):
-            self.write(self._torch_storage_id(obj, BY_NAME["bits8"]))
+            self._save_storage(self._torch_storage(obj, BY_NAME["bits8"]))
         else:
             return False
         return True
 
-    def _torch_storage_id(self, storage: Any, dtype: DType) -> bytes:
+    def _torch_storage(self, storage: Any, dtype: DType) -> _Numbered:
         device = storage.device
-        if device.type == "meta":
-            raise UsageError("the state holds a storage on the meta device, which has no data")
-        tag = "cpu" if device.type == "cpu" else str(device)
-        return self._storage_id(storage._cdata, self._tensors.storage_payload(storage), dtype, tag, storage)
+        if device not in self._devices:
+            self._devices[device] = str(device), self._tensors.payload_maker(device)
+        name, payload_of = self._devices[device]
+        return self._number(storage._cdata, payload_of(storage), dtype, name, storage)
 
-    def _storage_id(
-        self, identity: int, payload: Payload, dtype: DType, device: str = "cpu", owner: object = None
-    ) -> bytes:
-        """The opcodes of a persistent id. Storages are numbered as they first appear."""
-        stored_as = dtype if dtype.storage else BYTE
-        if identity not in self._keys:
-            self._keys[identity] = _text(str(len(self._payloads))), stored_as, owner
+    def _number(self, identity: int, payload: Payload, dtype: DType, device: str, owner: object) -> _Numbered:
+        """Storages are numbered as they first appear. Keeping `owner` keeps its identity from being reused."""
+        numbered = self._numbered.get(identity)
+        if numbered is None:
+            key = b"%d" % len(self._payloads)
+            numbered = self._numbered[identity] = b"X%c\0\0\0%b" % (len(key), key), dtype, payload.nbytes, device
             self._payloads.append(payload)
-        key, first_dtype, _ = self._keys[identity]
-        if first_dtype is not stored_as and payload.nbytes:
+            self._owners.append(owner)
+            return numbered
+        key, first, nbytes, _ = numbered
+        if _stored_as(first) is not _stored_as(dtype) and nbytes:
             raise UsageError(
-                f"two tensors view the same memory as {first_dtype.name} and as {dtype.name}, "
+                f"two tensors view the same memory as {first.name} and as {dtype.name}, "
                 "which torch.load cannot restore; clone one of them"
             )
-        kind = f"ctorch\n{dtype.storage}\n".encode() if dtype.storage else b"ctorch.storage\nUntypedStorage\n"
-        once, count = self._once, _integer(payload.nbytes // stored_as.size)
-        return b"(%b%b%b%b%btQ" % (once(b"X\x07\0\0\0storage"), once(kind), key, once(_text(device)), count)
+        return key, dtype, nbytes, device
 
-    def _save_tensor(self, storage_id: bytes, view: View, requires_grad: bool) -> None:
-        geometry = self._geometry.get(layout := (view.offset, view.shape, view.stride, requires_grad))
-        if geometry is None:
-            numbers = _integer(view.offset) + _integers(view.shape) + _integers(view.stride)
-            geometry = self._geometry[layout] = numbers + (b"\x88" if requires_grad else b"\x89")
-        function, extra = b"ctorch._utils\n_rebuild_tensor_v2\n", b""
-        if not view.dtype.storage:
-            function = b"ctorch._utils\n_rebuild_tensor_v3\n"
-            extra = self._once(f"ctorch\n{view.dtype.name}\n".encode())
-        if view.conj or view.neg:
-            bits = [_text(name) + b"\x88s" for name in ("conj", "neg") if getattr(view, name)]
-            extra += b"}" + b"".join(bits)
-        hooks = self._once(b"ccollections\nOrderedDict\n")
-        self.write(b"%b(%b%b%b)R%btR" % (self._once(function), storage_id, geometry, hooks, extra))
+    def _persistent_id(self, storage: _Numbered) -> tuple[bytes, bytes]:
+        """Its opcodes before and after the key."""
+        _, dtype, nbytes, device = storage
+        kind = f"ctorch\n{dtype.storage}\n".encode() if dtype.storage else b"ctorch.storage\nUntypedStorage\n"
+        before = b"(" + self._once(_text("storage")) + self._once(kind)
+        return before, self._once(_text(device)) + _integer(nbytes // _stored_as(dtype).size) + b"tQ"
+
+    def _save_storage(self, storage: _Numbered) -> None:
+        self.write(storage[0].join(self._persistent_id(storage)))
+
+    def _save_tensor(self, obj: Any, storage: _Numbered, layout: _Layout, requires_grad: bool) -> None:
+        form = storage[1:], layout, requires_grad
+        around_key = self._forms.get(form)
+        if around_key is None:
+            around_key = self._tensor_opcodes(storage, layout, requires_grad)
+            self._forms[form] = self._tensor_opcodes(storage, layout, requires_grad)  # now with memo lookups
+        index = len(self.memo)
+        self.memo[id(obj)] = index, obj
+        self.write(b"%b%b%br%b" % (around_key[0], storage[0], around_key[1], _U32(index)))
+
+    def _tensor_opcodes(self, storage: _Numbered, layout: _Layout, requires_grad: bool) -> tuple[bytes, bytes]:
+        (offset, shape, stride, conj, neg), dtype = layout, storage[1]
+        function = self._once(b"ctorch._utils\n_rebuild_tensor_v%d\n" % (2 if dtype.storage else 3))
+        before, after = self._persistent_id(storage)
+        after += _integer(offset) + _integers(shape) + _integers(stride) + (b"\x88" if requires_grad else b"\x89")
+        after += self._once(b"ccollections\nOrderedDict\n") + b")R"
+        if not dtype.storage:
+            after += self._once(f"ctorch\n{dtype.name}\n".encode())
+        if conj or neg:
+            after += b"}" + (_text("conj") + b"\x88s") * conj + (_text("neg") + b"\x88s") * neg
+        return function + b"(" + before, after + b"tR"
 
     def _once(self, opcodes: bytes) -> bytes:
         """`opcodes` the first time, and a memo lookup from then on."""

@@ -83,9 +83,9 @@ class Bucket:
     def name_of(self, key: str) -> str:
         return f"s3://{self._bucket}/{key}"
 
-    async def open(self, key: str) -> AsyncSource | ForwardSource:
+    async def open(self, key: str, head_first: bool) -> AsyncSource | ForwardSource:
         get = partial(self._request, "GET", key, {}, None, READ_STATUSES)
-        return await open_remote(self.transport, self.name_of(key), get)
+        return await open_remote(self.transport, self.name_of(key), get, head_first)
 
     async def call(
         self,

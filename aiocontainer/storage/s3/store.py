@@ -16,9 +16,9 @@ class S3Store(Store):
         self._transport = Transport(options)
         self._buckets: dict[str, Bucket] = {}
 
-    async def open(self, location: str) -> AsyncSource | ForwardSource:
+    async def open(self, location: str, head_first: bool = False) -> AsyncSource | ForwardSource:
         bucket, key = await self._object(location)
-        return await bucket.open(key)
+        return await bucket.open(key, head_first)
 
     async def create(self, location: str, mode: WriteMode) -> PartSink:
         upload = Upload(*await self._object(location), mode)

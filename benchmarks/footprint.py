@@ -1,0 +1,65 @@
+"""Measures one operation's extra memory and the longest wait of a 1 ms heartbeat on its loop. Prints both."""
+
+import asyncio
+import gc
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import aiocontainer as ac
+
+from . import models
+
+DATA = Path(os.environ["BENCH_DATA"])
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+async def stream_records(dest, count, limits):
+    async def chunks():
+        for _ in range(count):
+            yield chunk
+
+    chunk = bytes(1 << 20)
+    async with ac.ArchiveWriter(dest, limits=limits) as writer:
+        await writer.write("stream", chunks())
+
+
+def operation(action, root, name, limits):
+    """The work, and the bytes of its result, which are not extra."""
+    source, dest = f"{root}{name}.pt", f"{root}footprint.out"
+    if action == "load":
+        return ac.load(source, framework="torch", limits=limits), models.nbytes(name)
+    if action == "load_into":
+        return ac.load_into(source, models.build(name, blank=True), limits=limits), 0
+    if action == "load_into with a cast":
+        return ac.load_into(source, models.build(name, blank=True).double(), cast=True, limits=limits), 0
+    if action == "save":
+        return ac.save(models.build(name).state_dict(), dest, limits=limits), 0
+    return stream_records(dest, models.nbytes(name) >> 20, limits), 0
+
+
+async def main(action, place, name, mebibytes):
+    root, limits = "s3://bucket/" if place == "remote" else f"{DATA}/", ac.Limits(memory=int(mebibytes) << 20)
+    await operation(action, root, "tiny", limits)[0]
+    work, result_size = operation(action, root, name, limits)
+    gc.collect()
+    gc.disable()  # the collector's pauses are the interpreter's, and depend on the rest of the process
+    models.wake_memory(name)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, longest, task = memory("VmRSS"), 0.0, asyncio.ensure_future(work)
+    while not task.done():
+        start = time.perf_counter()
+        await asyncio.sleep(0.001)
+        longest = max(longest, time.perf_counter() - start)
+    task.result()
+    print(memory("VmHWM") - before - result_size, longest)
+    (DATA / "footprint.out").unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

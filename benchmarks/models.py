@@ -1,0 +1,55 @@
+"""The checkpoints that are timed, as modules with seeded random weights."""
+
+import os
+
+import numpy as np
+import torch
+
+
+def _transformer(width, layers, vocabulary):
+    shapes = [(vocabulary, width), (1024, width)]
+    for _ in range(layers):
+        for rows, columns in (3 * width, width), (width, width), (4 * width, width), (width, 4 * width):
+            shapes += [(rows, columns), (rows,)]
+        shapes += [(width,)] * 4
+    return shapes
+
+
+SHAPES = {
+    "tiny": _transformer(32, 2, 100),
+    "medium": _transformer(384, 6, 30522),
+    "large": _transformer(1024, 24, 50257),  # GPT-2 medium: 1.42 GB
+    "gpu": _transformer(1600, 30, 50257),  # 4.0 GB
+    "many": [(1024,)] * 20_000,
+}
+
+
+def nbytes(name):
+    return sum(4 * torch.Size(shape).numel() for shape in SHAPES[name])
+
+
+def build(name, *, blank=False):
+    """Its pages are all touched, as those of a model in use are."""
+    module, generator = torch.nn.Module(), torch.Generator().manual_seed(0)
+    pool = torch.randn(1 << 20, generator=generator)
+    for index, shape in enumerate(SHAPES[name]):
+        weights = torch.zeros(shape)
+        if not blank:
+            for part in weights.view(-1).split(len(pool)):
+                torch.add(pool[: len(part)], index, out=part)
+        module.register_parameter(f"weight_{index}", torch.nn.Parameter(weights))
+    return module
+
+
+def wake_memory(name):
+    """Touch and free memory for the model twice over, just before anybody's timed run.
+
+    A VM that hands idle pages back to its host takes up to 40 times as long over a page's first use. That
+    falls on whoever happens to get such pages, and would drown all else. BENCH_COLD_MEMORY=1 leaves it in.
+    """
+    if not os.environ.get("BENCH_COLD_MEMORY"):
+        np.empty(2 * nbytes(name) + (64 << 20), np.uint8)[::4096] = 1
+
+
+def fingerprint(state):
+    return sum(int(tensor.view(torch.int32).sum(dtype=torch.int64)) for tensor in state.values())
