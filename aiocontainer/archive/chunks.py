@@ -15,7 +15,7 @@ from ..runtime.tasks import in_thread, shielded
 class Chunks:
     """Yields a record as uint8 arrays while the next reads are in flight. Its reader owns those reads.
 
-    A wrong CRC is raised in place of the last chunk.
+    A wrong CRC is raised before the last chunk.
     """
 
     def __init__(

@@ -187,4 +187,8 @@ class CloudStore(Store):
             client["allow_http"] = options.endpoint_url.startswith("http://")
         retry: Any = {"max_retries": options.retries, "backoff": {"init_backoff": timedelta(seconds=options.backoff)}}
         kind: Any = obstore.store.AzureStore if scheme == "az" else obstore.store.GCSStore
-        return kind(bucket, config=config, client_options=client, retry_config=retry)
+        given = {}
+        if scheme == "gs" and (options.token or options.anonymous):
+            # obstore's writes ignore skip_signature, and would look for credentials as far as the metadata server.
+            given["credential_provider"] = lambda: {"token": options.token or "", "expires_at": None}
+        return kind(bucket, config=config, client_options=client, retry_config=retry, **given)

@@ -88,6 +88,8 @@ class FileSink(PartSink):
         await in_thread(self._discard)
 
     def _file_to_replace(self) -> os.stat_result | None:
+        if self.name.endswith("/") or not self.name:
+            raise _os_error(errno.EISDIR)
         try:
             status = os.stat(self._path)
         except FileNotFoundError:

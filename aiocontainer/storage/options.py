@@ -27,7 +27,7 @@ class StorageOptions:
     anonymous: bool = False
     part_size: int | None = None
     max_parts: int = 10_000
-    # The Hugging Face Hub
+    # The bearer token of hf:// or gs://
     token: str | None = None
     # gs:// and az://: obstore's configuration
     cloud: Mapping[str, Any] = field(default_factory=dict)

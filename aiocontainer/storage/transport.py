@@ -11,7 +11,7 @@ import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 from yarl import URL
@@ -113,6 +113,35 @@ def _route(url: URL, ca_bundle: str | None) -> tuple[str | None, ssl.SSLContext 
     return proxy, _tls_context(ca_bundle) if ca_bundle and url.scheme == "https" else True
 
 
+class _Body(aiohttp.Payload):
+    """Buffers sent without joining. aiohttp has no timeout for a peer that stops reading, so this renews ours."""
+
+    _autoclose = True
+
+    def __init__(self, buffers: Sequence[memoryview], idle_timeout: float) -> None:
+        super().__init__(buffers)
+        self._size, self._idle_timeout = sum(map(len, buffers)), idle_timeout
+        self.deadline: asyncio.Timeout | None = None
+        self._connection: asyncio.Transport | None = None
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("the body is not text")
+
+    async def write(self, writer: Any) -> None:
+        self._connection = writer.transport
+        for buffer in self._value:
+            for chunk in slices(buffer, MiB):
+                if self.deadline and not self.deadline.expired():
+                    self.deadline.reschedule(asyncio.get_running_loop().time() + self._idle_timeout)
+                await writer.write(chunk)
+
+    def drop_unsent(self) -> None:
+        """A connection that is merely closed goes on sending what it holds, which is memory that was only lent."""
+        if self._connection and self._connection.is_closing() and self._connection.get_write_buffer_size():
+            self._connection.abort()
+        self._value = ()
+
+
 class Transport:
     def __init__(self, options: StorageOptions) -> None:
         self.options = options
@@ -150,8 +179,9 @@ class Transport:
         ca_bundle: str | None = None,
     ) -> AsyncIterator[Response]:
         """Send one request. A network failure, also while the reply is read, is raised as `Transient`."""
+        payload = _Body(body, self.options.idle_timeout) if body else None
         try:
-            async with await self._send(method, url, headers, body, ca_bundle) as response:
+            async with await self._send(method, url, headers, payload, ca_bundle) as response:
                 yield response
             return
         except StorageError:
@@ -167,6 +197,9 @@ class Transport:
             failure = StorageError("the URL is not valid", source=name)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError, EOFError) as error:
             failure = Transient(f"the connection failed ({type(error).__name__})")
+        finally:
+            if payload:
+                payload.drop_unsent()
         raise failure from None
 
     async def _send(
@@ -174,7 +207,7 @@ class Transport:
         method: str,
         url: URL,
         headers: Mapping[str, str],
-        body: Sequence[memoryview] | None,
+        body: _Body | None,
         ca_bundle: str | None,
     ) -> Response:
         origin, ca_bundle = url.origin(), self.options.ca_bundle or ca_bundle
@@ -182,30 +215,13 @@ class Transport:
             with os_errors(f"the CA bundle {ca_bundle}"):
                 self._routes[origin] = await in_thread(_route, origin, ca_bundle)
         proxy, tls = self._routes[origin]
-        loop, idle = asyncio.get_running_loop(), self.options.idle_timeout
-        answered = False
-
-        async def chunks(buffers: Sequence[memoryview]) -> AsyncIterator[memoryview]:
-            # aiohttp has no timeout for a peer that stops reading, so each chunk taken renews ours.
-            for buffer in buffers:
-                for chunk in slices(buffer, MiB):
-                    if answered or deadline.expired():
-                        raise ConnectionAbortedError
-                    deadline.reschedule(loop.time() + idle)
-                    yield chunk
-
-        if body is not None:
-            headers = {**headers, "Content-Length": str(sum(map(len, body)))}
         try:
-            async with asyncio.timeout(idle) as deadline:
+            async with asyncio.timeout(self.options.idle_timeout) as deadline:
+                if body:
+                    body.deadline = deadline
                 return await self._session.request(
-                    method,
-                    url,
-                    headers=headers,
-                    data=chunks(body) if body else None,
-                    allow_redirects=False,
-                    proxy=proxy,
-                    ssl=tls,
+                    method, url, headers=headers, data=body, allow_redirects=False, proxy=proxy, ssl=tls
                 )
         finally:
-            answered = True
+            if body:
+                body.deadline = None

@@ -1,0 +1,126 @@
+import asyncio
+import errno
+import io
+import os
+import pickle
+import stat
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import aiocontainer as ac
+
+from .support.helpers import MiB, chunked, torch_bytes
+
+OLD, NEW = {"w": np.zeros(5)}, {"w": np.ones(5 * MiB)}
+
+
+async def test_replacing_keeps_the_symlink_and_permissions(tmp_path):
+    target, link = tmp_path / "real.pt", tmp_path / "latest.pt"
+    target.write_bytes(b"old")
+    target.chmod(0o640)
+    link.symlink_to("real.pt")
+    await ac.save(OLD, link)
+    assert link.is_symlink()
+    assert stat.S_IMODE(target.stat().st_mode) == 0o640
+    assert list(await ac.load(target)) == ["w"]
+
+
+async def test_a_new_file_follows_the_umask_and_may_have_a_long_name(tmp_path):
+    path, previous = tmp_path / ("é" * 125 + ".pt"), os.umask(0o027)
+    try:
+        await ac.save(OLD, path)
+    finally:
+        os.umask(previous)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+@pytest.mark.parametrize(("durable", "expected"), [(True, ["file", "rename", "folder"]), (False, ["rename"])])
+async def test_the_order_of_syncs(tmp_path, monkeypatch, durable, expected):
+    calls, replace = [], os.replace
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: calls.append("folder" if stat.S_ISDIR(os.fstat(fd).st_mode) else "file")
+    )
+    monkeypatch.setattr(os, "replace", lambda *paths: calls.append("rename") or replace(*paths))
+    await ac.save(OLD, tmp_path / "a.pt", durable=durable)
+    assert calls == expected
+
+
+@pytest.mark.parametrize("when", ["mid-record", "directory", "sync", "close"])
+async def test_a_full_disk(tmp_path, monkeypatch, when):
+    await ac.save(NEW, path := tmp_path / "a.pt")
+    room = {"mid-record": 20 * MiB, "directory": path.stat().st_size - 200}.get(when)
+    path.write_bytes(b"old")
+    write, close = os.pwritev, os.close
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def limited(descriptor, buffers, offset):
+        return full() if offset >= room else write(descriptor, [b"".join(buffers)[: room - offset]], offset)
+
+    with monkeypatch.context() as patch:
+        faults = {"sync": ("fsync", full), "close": ("close", lambda descriptor: full(close(descriptor)))}
+        patch.setattr(os, *faults.get(when, ("pwritev", limited)))
+        with pytest.raises(OSError, match=r"a\.pt: No space left") as caught:
+            await ac.save(NEW, path)
+    assert caught.value.errno == pickle.loads(pickle.dumps(caught.value)).errno == errno.ENOSPC
+    assert (os.listdir(tmp_path), path.read_bytes()) == (["a.pt"], b"old")
+
+
+async def test_two_writers_on_one_path(tmp_path):
+    await asyncio.gather(*(ac.save({"w": np.full(3 * MiB, value)}, tmp_path / "a.pt") for value in range(4)))
+    assert len(np.unique((await ac.load(tmp_path / "a.pt"))["w"])) == 1
+    assert os.listdir(tmp_path) == ["a.pt"]
+
+
+def test_a_killed_writer_leaves_a_whole_file(tmp_path):
+    code = """if True:
+        import itertools, sys, numpy as np, aiocontainer as ac
+        for value in itertools.count():
+            ac.blocking.save({"w": np.full(2 << 20, value)}, sys.argv[1])
+            print(flush=True)
+    """
+    for delay in 0.003, 0.01, 0.02, 0.03, 0.05:
+        with subprocess.Popen([sys.executable, "-c", code, tmp_path / "a.pt"], stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            time.sleep(delay)
+            child.kill()
+        assert len(np.unique(ac.blocking.load(tmp_path / "a.pt")["w"])) == 1
+
+
+async def test_a_device_is_written_to_and_not_replaced(tmp_path):
+    (link := tmp_path / "null").symlink_to(os.devnull)
+    await ac.save(OLD, link)
+    assert link.is_char_device()
+
+
+async def test_the_spool_has_a_cap_and_leaves_nothing(tmp_path):
+    data = torch_bytes(list(range(1000)))
+    with pytest.raises(ac.LimitError, match="spool_limit=1000"):
+        await ac.load(chunked(data, 100), storage_options={"spool_limit": 1000, "spool_dir": tmp_path})
+    assert os.listdir(tmp_path) == []
+
+
+async def test_unusable_locations(tmp_path):
+    for location, error, message in [
+        (tmp_path / "no/such.pt", FileNotFoundError, "no/such.pt"),
+        (f"{tmp_path}/absent/", OSError, "absent"),
+        (tmp_path, OSError, "directory"),
+        ("ftp://user:secret@host/a", ac.UsageError, "^ftp://host/a: ftp:// is not one of"),
+        ("http://127.0.0.1:1/a.pt", ac.UsageError, "only be read"),
+        ("s3://bucket/", ac.UsageError, "folder"),
+        (io.StringIO(), ac.UsageError, "binary mode"),
+        (b"bytes", ac.UsageError, "cannot write to bytes"),
+    ]:
+        with pytest.raises(error, match=message):
+            await ac.save(OLD, location)
+    assert os.listdir(tmp_path) == []
+    with pytest.raises(ac.UsageError, match="unknown storage option 'endpoint'"):
+        await ac.load("s3://bucket/a", storage_options={"endpoint": "x"})
+    with pytest.raises(FileNotFoundError) as caught:
+        await ac.load(tmp_path / "\x1b[2J")
+    assert "\x1b" not in str(caught.value)
