@@ -23,7 +23,7 @@ FOOTPRINTS = [
         for action in ("load", "load_into", "load_into with a cast", "save", "write of unknown size")
         for place in ("local", "remote")
     ),
-    *((action, "local", "many") for action in ("load", "load_into", "save")),
+    *((action, "local", model) for model in ("many", "most") for action in ("load", "load_into", "save")),
 ]
 
 
@@ -103,7 +103,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.data or Path(temporary)).resolve()
         folder.mkdir(exist_ok=True)
-        needed = {ROWS[name].model for name in compared} | ({"large", "many"} if "footprint" in names else set())
+        needed = {ROWS[name].model for name in compared} | ({"large", "many", "most"} if "footprint" in names else set())
         write_inputs(folder, {"tiny", *needed})
         with slow_link(folder) as environment:
             print("| Work | Contender | Seconds | GB/s | Our lead: median (range) |\n|---|---|---|---|---|")

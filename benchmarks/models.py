@@ -21,6 +21,7 @@ SHAPES = {
     "large": _transformer(1024, 24, 50257),  # GPT-2 medium: 1.42 GB
     "gpu": _transformer(1600, 30, 50257),  # 4.0 GB
     "many": [(1024,)] * 20_000,
+    "most": [(16,)] * 100_000,
 }
 
 

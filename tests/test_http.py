@@ -63,7 +63,8 @@ async def test_passing_errors_are_retried_and_lasting_ones_are_not_for_ever(mock
         return web.Response(status=status) if len(mock.seen) <= failures else None
 
     mock.fault, failures = fault, 3
-    assert await fetch(url := mock.put("a", ARCHIVE)) == PAYLOAD
+    url = mock.put("a", ARCHIVE)
+    assert await fetch(url) == PAYLOAD
     mock.seen, failures = [], 99
     with pytest.raises(ac.StorageError, match=f"answered {status}; gave up after 4 tries"):
         await fetch(url)

@@ -1,3 +1,4 @@
+import copy
 import re
 
 import numpy as np
@@ -95,7 +96,7 @@ MODELS = {
 @pytest.mark.parametrize("repo", MODELS)
 def test_real_models_give_the_stock_loaders_outputs(repo, tmp_path, monkeypatch):
     kind, inputs = MODELS[repo]
-    stock = kind.from_pretrained(repo).eval()
+    stock = copy.deepcopy(kind.from_pretrained(repo)).eval()  # kernels round differently on its unaligned mapping
     torch.save(stock.state_dict(), tmp_path / "converted.pt")
     for source in f"hf://{repo}", tmp_path / "converted.pt", f"https://huggingface.co/{repo}":
         model = kind(stock.config).eval()

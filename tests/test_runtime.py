@@ -10,10 +10,12 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import aiocontainer as ac
 from aiocontainer.runtime.limits import Lane
@@ -106,7 +108,25 @@ async def test_cancelling_at_any_moment_leaves_nothing(path, mock, action):
     assert len(os.listdir("/dev/fd")) <= descriptors
 
 
-async def test_the_loop_does_none_of_the_heavy_work(tmp_path):
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+def test_tensors_are_freed_without_the_collector(tmp_path, name, no_collector):
+    state = {"w": torch.ones(MiB)}
+    ac.blocking.save(state, tmp_path / name)
+    ac.blocking.load_into(tmp_path / name, state)
+    loads = [ac.blocking.load(tmp_path / name, keys=keys, framework="torch") for keys in (None, "w")]
+    references = [weakref.ref(tree.pop("w").untyped_storage()) for tree in (state, *loads)]
+    assert [reference() is None for reference in references] == [True] * 3
+    assert not gc.isenabled()
+
+
+async def test_the_loop_does_none_of_the_heavy_work(tmp_path, no_collector):
     """By its share of the CPU time, which a busy machine does not change. The benchmarks time the stalls."""
     state = {str(index): np.zeros(4, np.uint8) for index in range(100_000)} | {"large": np.ones(200 * MiB, np.uint8)}
     for work in ac.save(state, tmp_path / "a.pt", durable=False), ac.load(tmp_path / "a.pt"):

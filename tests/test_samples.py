@@ -14,7 +14,7 @@ import aiocontainer as ac
 from .support.helpers import MANIFEST, SAMPLES, assert_same, chunked, raw
 
 NAMES = [name for name, about in MANIFEST.items() if "tensors" in about and not name.endswith(".json")]
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
 def follow(node, path):
@@ -52,8 +52,8 @@ async def test_tensors_match_the_manifest(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-async def test_values_match_the_manifest(name):
-    tree = await ac.load(SAMPLES / name, framework="torch")
+async def test_values_match_the_manifest(name, tinynet):
+    tree = await ac.load(SAMPLES / name, framework="torch", allow=[tinynet.TinyNet])
     for row in MANIFEST[name].get("values", []):
         found = follow(tree, row["path"])
         if "attribute" in row:

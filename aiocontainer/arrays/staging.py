@@ -44,7 +44,8 @@ def _queue_copy(out: torch.Tensor, source: torch.Tensor, device: torch.device) -
     """Start a copy, and return the function that waits for it."""
     # Inference mode may write to parameters and to inference tensors alike.
     with on_callers_stream(device), torch.inference_mode():
-        out.copy_(source, non_blocking=_has_streams(device))
+        # A copy to the host would apply these bits there, before the bytes have arrived.
+        out.copy_(source.resolve_conj().resolve_neg(), non_blocking=_has_streams(device))
         if not _has_streams(device):
             return lambda: None
         backend = torch.get_device_module(device)

@@ -111,9 +111,10 @@ async def wait_for_saves(timeout: float | None = None, *, release: bool = False)
     if last := _queue.last:
         async with asyncio.timeout(timeout):
             await _ended(last)
-    with _queue.lock:
-        if release and _queue.last is last:
-            _queue.copy = memoryview(bytearray())
+    if release:
+        with _queue.lock:
+            if _queue.last is last:
+                _queue.copy = memoryview(bytearray())
     _queue.raise_unseen()
 
 

@@ -15,7 +15,7 @@ from ..arrays.strided import resolve_bits, row_major
 from ..errors import ContainerError, FormatError, UsageError
 from .nodes import CompoundTensor, Decoration, Opaque, StorageRef, TensorRef
 from .reads import Reads
-from .tree import Rebuilder
+from .tree import Rebuilder, checked_key
 
 _ALWAYS_ALLOWED = (argparse.Namespace, types.SimpleNamespace)
 
@@ -24,9 +24,8 @@ class _Collector(Rebuilder):
     def __init__(self) -> None:
         super().__init__()
         self.refs: list[TensorRef] = []
-        self.handlers[TensorRef] = self.handlers[CompoundTensor] = self._tensor
 
-    def _tensor(self, node: TensorRef | CompoundTensor) -> Any:
+    def tensor(self, node: TensorRef | CompoundTensor) -> Any:
         self.built[id(node)] = node
         if isinstance(node, TensorRef):
             self.refs.append(node)
@@ -35,6 +34,8 @@ class _Collector(Rebuilder):
         if node.decoration:
             self.visit(node.decoration.attributes)
         return node
+
+    compound = tensor
 
 
 def references_in(tree: Any) -> list[TensorRef]:
@@ -55,12 +56,13 @@ class Materializer(Rebuilder):
 
     def __init__(self, allow: Iterable[type] = ()) -> None:
         super().__init__()
-        self.handlers[TensorRef], self.handlers[CompoundTensor] = self.tensor, self.compound
         self.classes: dict[str, Any] = {}
         for kind in (*_ALWAYS_ALLOWED, *allow):
             if not hasattr(kind, "__qualname__"):
                 raise UsageError(f"allow= takes the classes themselves, not {kind!r}")
             self.classes[f"{kind.__module__}.{kind.__qualname__}"] = kind
+            for name, member in getattr(kind, "__members__", {}).items():
+                self.classes[f"{kind.__module__}.{kind.__qualname__}.{name}"] = member  # of an enum, by name
         self.memory: dict[StorageRef, Any] = {}
         #: The torch devices of particular storages.
         self.devices: dict[StorageRef, Any] = {}
@@ -119,8 +121,8 @@ class Materializer(Rebuilder):
         return replace(node, parts=self.visit(node.parts), decoration=decoration)
 
     def key(self, node: Any) -> Any:
-        value = super().key(node)
-        return value.view(_ArrayKey) if type(value) is np.ndarray else value
+        value = self.visit(node)
+        return checked_key(value.view(_ArrayKey) if type(value) is np.ndarray else value)
 
     def can_rebuild(self, node: Opaque) -> bool:
         return node.maker is None and (node.class_name in self.classes or node.class_name == "torch.Size")

@@ -58,8 +58,7 @@ class TorchMaterializer(Materializer):
             return self.memory[ref.storage].tensor(ref)
         if ref.dtype not in TO_TORCH or not ref.bare:
             raise FormatError(f"this torch cannot make a plain tensor of {ref.dtype.name}", record=ref.storage.key)
-        maker = self.memory[ref.storage]
-        return _typed(maker.storage(), TO_TORCH[ref.dtype]) if ref.storage.typed else maker.storage()
+        return _typed(self.memory[ref.storage].storage(), TO_TORCH[ref.dtype])
 
     def tensor(self, ref: TensorRef) -> Any:
         tensor = self.view(self.apart.get(id(ref), ref))

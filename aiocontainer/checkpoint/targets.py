@@ -85,22 +85,8 @@ class Binding:
         self._tied: dict[object, list[tuple[str, Any, DType | None]]] = {}
 
     def bind(self, targets: Any, strict: bool, bind_stateful: Callable[[str, Any], None]) -> None:
-        def visit(key: str, target: Any) -> None:
-            if is_stateful(target):
-                bind_stateful(key, target)
-            elif is_tensor(target):
-                self.tensor(key, target)
-            elif (pairs := children(target)) is not None:
-                for name, child in pairs:
-                    visit(join(key, name), child)
-            else:
-                self.problems.append(
-                    f"{key!r} is a plain {type(target).__name__}, which cannot be set in place; "
-                    f"get it with load(src, keys=[{key!r}])"
-                )
-
         with bounded_depth():
-            visit("", targets)
+            self._visit("", targets, bind_stateful)
         object_finishers, self.finishers = self.finishers, []
         for names in self._tied.values():
             self._bind_tied(names)
@@ -137,6 +123,20 @@ class Binding:
             if not self._cast or view.dtype.name.startswith("complex") > dtype.name.startswith("complex"):
                 self.problems.append(f"{key!r} is {view.dtype.name} in the file and {dtype.name} in the target{hint}")
         return len(self.problems) == count
+
+    def _visit(self, key: str, target: Any, bind_stateful: Callable[[str, Any], None]) -> None:
+        if is_stateful(target):
+            bind_stateful(key, target)
+        elif is_tensor(target):
+            self.tensor(key, target)
+        elif (pairs := children(target)) is not None:
+            for name, child in pairs:
+                self._visit(join(key, name), child, bind_stateful)
+        else:
+            self.problems.append(
+                f"{key!r} is a plain {type(target).__name__}, which cannot be set in place; "
+                f"get it with load(src, keys=[{key!r}])"
+            )
 
     def _keys(self) -> set[str]:
         return {key for names in self._tied.values() for key, _, _ in names} if self._slices else set()

@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import LimitError, MissingRecordError, UsageError
-from .nodes import CompoundTensor, Opaque
+from ..errors import FormatError, LimitError, MissingRecordError, UsageError
+from .nodes import CompoundTensor, Opaque, TensorRef
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SEQUENCES = (list, tuple, deque)
 _MAX_KEY_PARTS = 1000
 _MAX_KEY_BITS = 4096
-_MAX_REVISITS = 1_000_000
+_MAX_REVISITS, _REVISITS_PER_NODE = 100_000, 8
+_MAX_DEPTH = 300
 _MAX_KEY_LENGTH = 1 << 16
 
 
@@ -40,6 +41,14 @@ def hashable(key: Any) -> Any:
             pending += part if len(part) <= _MAX_KEY_PARTS else [None] * _MAX_KEY_PARTS
         if seen + len(pending) > _MAX_KEY_PARTS or (type(part) is int and part.bit_length() > _MAX_KEY_BITS):
             raise LimitError(f"a dict key or set member has over {_MAX_KEY_PARTS} parts or {_MAX_KEY_BITS} bits")
+    return key
+
+
+def checked_key(key: Any) -> Any:
+    try:
+        hash(hashable(key))
+    except TypeError as error:
+        raise FormatError(f"a dict key or set member cannot be one ({error})") from None
     return key
 
 
@@ -75,33 +84,31 @@ def join(prefix: str, name: Any) -> str:
 def walk(tree: Any, *, scalars: bool = False) -> list[tuple[str, Any]]:
     """Every node with its key, parents first. Scalars within sequences are left out unless asked for."""
     found: list[tuple[str, Any]] = [("", tree)]
-    seen: set[int] = set()
-    ancestors: set[int] = set()
-    leaf_types = set(SCALARS)
-    revisits = 0
-
-    def descend(prefix: str, node: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
-        nonlocal revisits
-        again, named = id(node) in seen, scalars or not isinstance(node, _SEQUENCES)
-        seen.add(id(node))
-        ancestors.add(id(node))
+    path = [("", tree, iter(children(tree) or ()), False)]
+    seen, ancestors, leaf_types, allowance = {id(tree)}, {id(tree)}, set(SCALARS), _MAX_REVISITS
+    while path:
+        prefix, node, pairs, again = path[-1]
+        named = scalars or not isinstance(node, _SEQUENCES)
         for name, child in pairs:
-            revisits += again
+            allowance += -1 if again else _REVISITS_PER_NODE
             kind = type(child)
-            if named or kind not in SCALARS:
-                key = join(prefix, name)
-                if revisits > _MAX_REVISITS or len(key) > _MAX_KEY_LENGTH:
-                    raise LimitError("the tree's keys are too long, or reach its shared parts in too many ways")
-                found.append((key, child))
-                if kind not in leaf_types and id(child) not in ancestors:
-                    if (grandchildren := children(child)) is None:
-                        leaf_types.add(kind)
-                    else:
-                        descend(key, child, grandchildren)
-        ancestors.remove(id(node))
-
-    with bounded_depth():
-        descend("", tree, children(tree) or ())
+            key = join(prefix, name) if named or kind not in SCALARS else None
+            if allowance < 0 or len(path) > _MAX_DEPTH or (key and len(key) > _MAX_KEY_LENGTH):
+                raise LimitError("the tree is nested too deeply, or reaches its shared parts in too many ways")
+            if key is None:
+                continue
+            found.append((key, child))
+            if kind in leaf_types or id(child) in ancestors:
+                continue
+            if (grandchildren := children(child)) is None:
+                leaf_types.add(kind)
+                continue
+            path.append((key, child, iter(grandchildren), id(child) in seen))
+            seen.add(id(child))
+            ancestors.add(id(child))
+            break
+        else:
+            ancestors.remove(id(path.pop()[1]))
     return found
 
 
@@ -179,7 +186,11 @@ class Rebuilder:
 
     def __init__(self) -> None:
         self.built: dict[int, Any] = {}
-        self.handlers: dict[type, Callable[[Any], Any]] = {
+        self._originals: list[Any] = []  # keeps the ids in `built` from being reused
+        self._handlers: dict[type, Callable[[Any], Any]] = {}
+
+    def rebuild(self, tree: Any) -> Any:
+        self._handlers = {
             **dict.fromkeys((dict, OrderedDict, defaultdict, Counter), self._mapping),
             **dict.fromkeys((list, deque), self._list),
             **dict.fromkeys((set, frozenset), self._set),
@@ -187,15 +198,23 @@ class Rebuilder:
             slice: lambda node: slice(*self.visit((node.start, node.stop, node.step))),
             np.ndarray: self._array,
             Opaque: self.opaque,
+            TensorRef: self.tensor,
+            CompoundTensor: self.compound,
         }
-        self._originals: list[Any] = []  # keeps the ids in `built` from being reused
+        try:
+            with bounded_depth():
+                return self.visit(tree)
+        finally:
+            self._handlers = {}  # a cycle, which would keep every tensor alive until the next collection
 
-    def rebuild(self, tree: Any) -> Any:
-        with bounded_depth():
-            return self.visit(tree)
+    def tensor(self, ref: TensorRef) -> Any:
+        return ref
+
+    def compound(self, node: CompoundTensor) -> Any:
+        return node
 
     def visit(self, node: Any) -> Any:
-        handler = self.handlers.get(type(node))
+        handler = self._handlers.get(type(node))
         if handler is None:
             return node
         identity = id(node)
@@ -206,7 +225,7 @@ class Rebuilder:
         return result
 
     def key(self, node: Any) -> Any:
-        return hashable(self.visit(node))
+        return checked_key(self.visit(node))
 
     def opaque(self, node: Opaque) -> Any:
         result = self.built[id(node)] = copy.copy(node)

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar
 
+import uvloop
+
 from ..errors import UsageError
 from .fork import keep_after_fork
 
@@ -17,8 +19,6 @@ class Portal:
     """Runs coroutines for a blocking caller, also where the caller's thread already runs a loop."""
 
     def __init__(self) -> None:
-        import uvloop
-
         self._pid = os.getpid()
         self._loop = uvloop.new_event_loop()
         # A daemon, so that a handle that was never closed cannot hang interpreter exit.

@@ -95,16 +95,18 @@ class Tasks:
         self.check()
 
     async def join(self) -> None:
-        while self._running:
-            await asyncio.wait(self._running)
+        await self._drain()
         self.check()
 
     async def aclose(self) -> None:
         """Cancel what still runs and wait until it has stopped."""
         if self._running:
             self._cancel()
-            # A task may have ended without its callback having run yet; `wait` returns after that too.
-            await shielded(asyncio.wait(self._running))
+            await shielded(self._drain())
+
+    async def _drain(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
 
     def _cancel(self) -> None:
         for task in self._running:

@@ -79,6 +79,7 @@ class Output:
         self._ended = False
 
     def check(self) -> None:
+        self._tasks.check()
         if isinstance(self._failure, Exception):
             raise self._failure
         if self._failure or self._ended:
@@ -143,7 +144,7 @@ class Output:
             if self._part is None:
                 await self._lane.memory.take(self._sink.part_size)
                 self._part = _Part(self._sent, self._sink.part_size)
-            self._tasks.check()
+            self.check()
             fill = partial(self._part.fill, itertools.chain((rest,), pieces), copy)
             rest = fill() if inline else await in_thread(fill)
             if rest is not None:
@@ -154,6 +155,9 @@ class Output:
             return
         await self._tasks.wait_until_below(self._width)
         await self._lane.slots.take(1)
+        if self._part is None:  # aborted meanwhile
+            self._lane.slots.give_back(1)
+            return self.check()
         part, self._part = self._part, None
         buffers, owned = part.finish()
         size = self._sink.part_size - part.room

@@ -97,6 +97,13 @@ class MockServer:
         return self._runner.addresses[0][1]
 
     async def _stop(self):
+        server = self._runner.server
+        for site in list(self._runner.sites):
+            await site.stop()
+        await asyncio.sleep(0.01)  # connections that were just accepted
+        for connection in server.connections:
+            if connection.transport:
+                connection.transport.abort()
         await self._runner.cleanup()
         await asyncio.sleep(0.01)
 

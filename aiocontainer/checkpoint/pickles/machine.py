@@ -82,7 +82,7 @@ class Machine:
         except (struct.error, EOFError):
             raise TruncatedError(f"the pickle is cut short after {len(self.data)} bytes") from None
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            if self.position > len(self.data):
+            if self.position >= len(self.data):
                 raise TruncatedError(f"the pickle is cut short after {len(self.data)} bytes") from None
             raise FormatError(f"the pickle is not valid near its byte {self.position}: {error}") from None
 
@@ -239,6 +239,10 @@ class Machine:
             module, name = function.module, function.name
             if module == "torch._utils" and name in TENSOR_BUILDERS:
                 return TENSOR_BUILDERS[name](*arguments)
+            if name == "getattr" and module in BUILTINS and tuple(map(type, arguments)) == (Opaque, str):
+                outer, inner = arguments  # how protocol 2 names a nested class
+                if outer.args is None and len(outer.name) + len(inner) < 1000:
+                    return Opaque(outer.module, f"{outer.name}.{inner}")
             if module == "collections" or module in BUILTINS:
                 container = self._container(name, arguments)
                 if container is not None:

@@ -1,0 +1,48 @@
+"""The examples, and the code in the manual. The blocks of one page run in order, as one program."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from .support.helpers import ROOT
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+
+
+@pytest.fixture
+def run(s3, tmp_path):
+    def run(*arguments):
+        environment = os.environ | {"AWS_ENDPOINT_URL": s3.url}
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_code_runs(run, page):
+    # Top-level await, as in a notebook or `python -m asyncio`.
+    runner = """if True:
+        import ast, asyncio, sys
+        pending = eval(compile(sys.argv[1], "page", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+        pending and asyncio.run(pending)
+        print("ended")
+    """
+    assert run("-c", runner, "\n".join(BLOCK.findall(page.read_text()))).endswith("ended\n")
+
+
+@pytest.mark.parametrize("arguments", [[], ["s3://bucket/demo.pt"]])
+def test_the_demo(run, arguments):
+    assert "all 16 tensors are identical" in run(ROOT / "examples/demo.py", *arguments)
+
+
+@pytest.mark.hub
+def test_gpt2_through_s3(run):
+    assert run(ROOT / "examples/gpt2_to_s3.py", "bucket").count("all 160 tensors are identical") == 3
