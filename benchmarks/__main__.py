@@ -103,7 +103,9 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.data or Path(temporary)).resolve()
         folder.mkdir(exist_ok=True)
-        needed = {ROWS[name].model for name in compared} | ({"large", "many", "most"} if "footprint" in names else set())
+        needed = {ROWS[name].model for name in compared} | (
+            {"large", "many", "most"} if "footprint" in names else set()
+        )
         write_inputs(folder, {"tiny", *needed})
         with slow_link(folder) as environment:
             print("| Work | Contender | Seconds | GB/s | Our lead: median (range) |\n|---|---|---|---|---|")

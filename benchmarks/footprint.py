@@ -30,23 +30,23 @@ async def stream_records(dest, count, limits):
 
 
 def operation(action, root, name, limits):
-    """The work, and the bytes of its result, which are not extra."""
+    """The work, the bytes of its result, which are not extra, and the model, whose freeing is not timed."""
     source, dest = f"{root}{name}.pt", f"{root}footprint.out"
     if action == "load":
-        return ac.load(source, framework="torch", limits=limits), models.nbytes(name)
-    if action == "load_into":
-        return ac.load_into(source, models.build(name, blank=True), limits=limits), 0
-    if action == "load_into with a cast":
-        return ac.load_into(source, models.build(name, blank=True).double(), cast=True, limits=limits), 0
+        return ac.load(source, framework="torch", limits=limits), models.nbytes(name), None
+    if action == "write of unknown size":
+        return stream_records(dest, models.nbytes(name) >> 20, limits), 0, None
+    model = models.build(name)
     if action == "save":
-        return ac.save(models.build(name).state_dict(), dest, limits=limits), 0
-    return stream_records(dest, models.nbytes(name) >> 20, limits), 0
+        return ac.save(state := model.state_dict(), dest, limits=limits), 0, state
+    cast = action == "load_into with a cast"
+    return ac.load_into(source, model.double() if cast else model, cast=cast, limits=limits), 0, model
 
 
 async def main(action, place, name, mebibytes):
     root, limits = "s3://bucket/" if place == "remote" else f"{DATA}/", ac.Limits(memory=int(mebibytes) << 20)
     await operation(action, root, "tiny", limits)[0]
-    work, result_size = operation(action, root, name, limits)
+    work, result_size, _model = operation(action, root, name, limits)
     gc.collect()
     gc.disable()  # the collector's pauses are the interpreter's, and depend on the rest of the process
     models.wake_memory(name)

@@ -49,7 +49,7 @@ def wake_memory(name):
     falls on whoever happens to get such pages, and would drown all else. BENCH_COLD_MEMORY=1 leaves it in.
     """
     if not os.environ.get("BENCH_COLD_MEMORY"):
-        np.empty(2 * nbytes(name) + (64 << 20), np.uint8)[::4096] = 1
+        np.empty(max(2 * nbytes(name), 1 << 30), np.uint8)[::4096] = 1
 
 
 def fingerprint(state):

@@ -20,7 +20,7 @@ import torch
 import aiocontainer as ac
 from aiocontainer.runtime.limits import Lane
 
-from .support.helpers import CountingSource, MiB, assert_same, noise, python, torch_archive
+from .support.helpers import CollectingSink, CountingSource, MiB, assert_same, noise, python, torch_archive, until
 
 STATE = {f"t{index}": np.full(MiB, index, np.uint8) for index in range(24)}
 
@@ -154,6 +154,16 @@ def test_restoring_2_gib_in_place_keeps_to_a_small_budget(tmp_path):
     """
     python(code, tmp_path / "a.pt")
     (tmp_path / "a.pt").unlink()
+
+
+async def test_the_collector_is_not_held_off_for_a_slow_source():
+    await ac.save([np.ones(1) for _ in range(20_000)], sink := CollectingSink())
+    assert gc.isenabled()
+    source = CountingSource(sink.committed)
+    task = asyncio.create_task(ac.load(source, progress=lambda *_: setattr(source, "delay", 60), limits=ac.Limits(1)))
+    await until(lambda: source.delay and gc.isenabled())
+    assert task.cancel()
+    await asyncio.wait([task])
 
 
 def test_importing_is_light():

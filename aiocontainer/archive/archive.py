@@ -50,7 +50,9 @@ class Archive:
                 directory = tail[end.offset - tail_start :][: end.size]
             else:
                 directory = await source.read(end.offset, end.size)
-            name, entries = await build_in_thread(lambda: _by_name(layout.parse_directory(bytes(directory), end)))
+            name, entries = await build_in_thread(
+                lambda: _by_name(layout.parse_directory(bytes(directory), end)), items=end.size / 46
+            )
             return cls(source, name, entries, verify)
 
     def entry(self, name: str) -> Entry:
@@ -58,6 +60,9 @@ class Archive:
         entry = self.entries.get(name)
         if entry is None:
             raise MissingRecordError("there is no such record", source=self.source.name, record=name)
+        return self.checked(entry)
+
+    def checked(self, entry: Entry) -> Entry:
         if entry.method or entry.flags & 1 or entry.size != entry.stored_size:
             with located(self.source.name):
                 entry.check_readable()
@@ -94,9 +99,9 @@ class Archive:
         """Read whole records concurrently, and check them."""
         fetch = partial(self.source.fetch, checksum=self.verify, progress=progress, lane=lane)
         with located(self.source.name):
-            entries, spans, awkward = await build_in_thread(self._plan, wanted)
+            entries, spans, awkward = await build_in_thread(self._plan, wanted, items=len(wanted))
             await fetch(spans)
-            awkward += await in_thread(self._check_spans, entries, spans)
+            awkward += await build_in_thread(self._check_spans, entries, spans, items=len(spans))
             jobs = (self._read_awkward(entry, target, progress, lane) for entry, target in awkward)
             await gather(jobs, min(CORES, self.source.width))
 
@@ -216,9 +221,9 @@ def _by_name(entries: list[Entry]) -> tuple[str, dict[str, Entry]]:
         if not entry.path.endswith((b"/", b"/.DS_Store")) and not entry.path.startswith(b"__MACOSX/")
     ]
     prefix = _common_folder(files)
-    named = {}
+    named, skip = {}, len(prefix)
     for entry in files:
-        entry.name = name = entry.path[len(prefix) :].decode(errors="surrogateescape")
+        entry.name = name = entry.path[skip:].decode("utf-8", "surrogateescape")
         if name in named:
             raise FormatError("the archive holds two records of this name", record=name, offset=entry.header)
         named[name] = entry
@@ -228,4 +233,5 @@ def _by_name(entries: list[Entry]) -> tuple[str, dict[str, Entry]]:
 def _common_folder(files: list[Entry]) -> bytes:
     """Empty if the archive was zipped again from inside its folder."""
     folder = files[0].path[: files[0].path.find(b"/") + 1] if files else b""
-    return folder if all(entry.path.startswith(folder) for entry in files) else b""
+    paths = [entry.path for entry in files]
+    return folder if paths and min(paths).startswith(folder) and max(paths).startswith(folder) else b""

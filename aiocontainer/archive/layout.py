@@ -25,6 +25,7 @@ _CENTRAL_MAGIC, _END64_MAGIC, _LOCATOR_MAGIC, _END_MAGIC = (
 )
 
 LOCAL = struct.Struct("<4sHHH16xHH")
+_LOCAL_SIZE, _LOCAL_LENGTHS = LOCAL.size, struct.Struct("<4s22xHH").unpack_from
 _CENTRAL = struct.Struct("<4s2xHHH4xIIIHHH8xI")
 _END64 = struct.Struct("<4sQHHIIQQQQ")
 _LOCATOR = struct.Struct("<4sIQI")
@@ -76,9 +77,9 @@ class Entry:
 
     def payload_offset(self, header: bytes | bytearray | memoryview) -> int:
         """Where the payload starts, given the bytes from the local header on, up to the end of its name."""
-        magic, _, _, _, name_length, extra_length = LOCAL.unpack_from(header)
-        offset: int = self.header + LOCAL.size + name_length + extra_length
-        if magic != LOCAL_MAGIC or header[LOCAL.size : LOCAL.size + name_length] != self.path:
+        magic, name_length, extra_length = _LOCAL_LENGTHS(header)
+        offset: int = self.header + _LOCAL_SIZE + name_length + extra_length
+        if magic != LOCAL_MAGIC or header[_LOCAL_SIZE : _LOCAL_SIZE + name_length] != self.path:
             raise FormatError("the local header does not match the directory", record=self.name, offset=self.header)
         if offset + self.stored_size > self.end:
             raise FormatError("the payload runs into what follows it", record=self.name, offset=offset)
@@ -126,15 +127,17 @@ def find_end(tail: bytes | bytearray, file_size: int) -> End | None:
 
 def parse_directory(directory: bytes, end: End) -> list[Entry]:
     entries: list[Entry] = []
-    position, unpack = 0, _CENTRAL.unpack_from
+    position, fixed, unpack = 0, _CENTRAL.size, _CENTRAL.unpack_from
     try:
-        while position < len(directory) and len(entries) <= MAX_RECORDS:
+        for _ in range(MAX_RECORDS):
+            if position >= end.size:
+                break
             magic, _, flags, method, crc, stored_size, size, name_length, extra, comment, header = unpack(
                 directory, position
             )
             if magic != _CENTRAL_MAGIC:
                 raise FormatError("the central directory is damaged", offset=end.offset + position)
-            name_end = position + _CENTRAL.size + name_length
+            name_end = position + fixed + name_length
             wide = extra > 0 and OVERFLOW in (size, stored_size, header)
             if wide:
                 size, stored_size, header = _widen(directory[name_end : name_end + extra], size, stored_size, header)
@@ -165,7 +168,7 @@ def _widen(extra: bytes, *values: int) -> list[int]:
 def _mark_ends(entries: list[Entry], limit: int) -> None:
     """Also refuses records that overlap, which is how a small archive claims to hold much."""
     for entry in sorted(entries, key=attrgetter("header"), reverse=True):
-        if entry.header + LOCAL.size + len(entry.path) + entry.stored_size > limit:
+        if entry.header + _LOCAL_SIZE + len(entry.path) + entry.stored_size > limit:
             name = entry.path.decode(errors="replace")
             raise FormatError("the record runs into what follows it", record=name, offset=entry.header)
         entry.end, limit = limit, entry.header

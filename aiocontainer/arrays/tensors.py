@@ -17,6 +17,7 @@ TO_TORCH: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)
 }
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+PLAIN = {theirs: ours for theirs, ours in FROM_TORCH.items() if not ours.name.startswith("q")}
 
 _SHARDED = (
     ("torch.distributed.tensor", "DTensor"),
@@ -33,13 +34,13 @@ def refuse_sharded(tensor: torch.Tensor, what: str) -> None:
             )
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary strided tensor with memory of its own."""
+def dense_dtype(tensor: torch.Tensor) -> DType | None:
+    """The dtype of an ordinary strided tensor with memory of its own, and `None` for any other."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
     return (
-        tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and tensor.dtype in FROM_TORCH
+        PLAIN.get(tensor.dtype) if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested) else None
     )
 
 

@@ -83,7 +83,7 @@ def _flatten(state: Any, container: str) -> dict[str, Any]:
             from ..arrays import tensors as torch_tensors
 
             torch_tensors.refuse_sharded(node, repr(key))
-            if not torch_tensors.is_dense(node):
+            if not torch_tensors.dense_dtype(node):
                 raise UsageError(f"{container} cannot hold {key!r}, which is not a dense tensor with data")
             torch_tensors.check_allocated(node, repr(key))
         elif type(node) not in (np.ndarray, np.memmap):

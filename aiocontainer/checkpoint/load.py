@@ -1,17 +1,19 @@
 """The calls that read checkpoints."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import ContainerError
-from ..runtime.collector import build_in_thread
+from ..runtime.collector import build_in_thread, short_lived_objects
 from ..runtime.limits import Limits
 from ..runtime.progress import ProgressCallback
 from ..storage.store import SourceLike
 from .catalog import Rename
 from .reader import Checkpoint, Device, Framework, Keys
 from .targets import LoadReport
+
+T = TypeVar("T")
 
 
 class _Listed(Checkpoint):
@@ -68,16 +70,12 @@ async def load(
         verify: If false, checksums are not checked.
         progress: Called with the bytes done and their total.
     """
-    async with Checkpoint(
-        src,
-        framework=framework,
-        device=device,
-        allow=allow,
-        verify=verify,
-        limits=limits,
-        storage_options=storage_options,
-    ) as checkpoint:
-        return await checkpoint.load(keys, progress=progress)
+    options: Any = {"allow": allow, "verify": verify, "limits": limits, "storage_options": storage_options}
+    with short_lived_objects():
+        return await _once(
+            Checkpoint(src, framework=framework, device=device, **options),
+            lambda each: each.load(keys, progress=progress),
+        )
 
 
 async def load_into(
@@ -108,9 +106,14 @@ async def load_into(
         cast: Convert dtypes that differ.
         atomic: Read and verify everything, into a copy on the host, before changing any target.
     """
-    async with Checkpoint(
-        src, allow=allow, verify=verify, limits=limits, storage_options=storage_options
-    ) as checkpoint:
-        return await checkpoint.load_into(
-            targets, strict=strict, rename=rename, slices=slices, cast=cast, atomic=atomic, progress=progress
+    options: Any = {"strict": strict, "rename": rename, "slices": slices, "cast": cast, "atomic": atomic}
+    with short_lived_objects():
+        return await _once(
+            Checkpoint(src, allow=allow, verify=verify, limits=limits, storage_options=storage_options),
+            lambda each: each.load_into(targets, progress=progress, **options),
         )
+
+
+async def _once(checkpoint: Checkpoint, use: Callable[[Checkpoint], Awaitable[T]]) -> T:
+    async with checkpoint:
+        return await use(checkpoint)

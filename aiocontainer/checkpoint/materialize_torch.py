@@ -10,14 +10,14 @@ from ..arrays import staging
 from ..arrays.dtypes import BY_NAME
 from ..arrays.memory import allocate
 from ..arrays.strided import row_major
-from ..arrays.tensors import TO_TORCH, TensorMaker
+from ..arrays.tensors import PLAIN, TO_TORCH, TensorMaker
 from ..errors import FormatError
 from .materialize import Materializer, blamed_on_file
 from .nodes import CompoundTensor, Opaque, StorageRef, TensorRef
 from .pickles.compounds import NESTED_PARTS, PACKED, SPARSE_PARTS, subclass_call
 from .tree import attributes_in
 
-_PLAIN = {dtype for dtype in TO_TORCH if not dtype.name.startswith("q")}
+_PLAIN = set(PLAIN.values())
 _CONSTANTS = (torch.dtype, torch.qscheme, torch.layout, torch.memory_format)
 _LAYOUTS = {str(value): value for value in vars(torch).values() if type(value) is torch.layout}
 _VALUES: dict[str, Callable[..., Any]] = {

@@ -238,7 +238,8 @@ class Checkpoint(Handle):
         self._lane = Lane(self._session.limits)
         self._found = contents = await open_contents(self._session, self._src, verify=self._verify)
         if self._verify and contents.format == "torch":
-            count = await in_thread(sum, (not each.file.has_checksum(each) for each in contents.storages))
+            unchecked = (not each.file.has_checksum(each) for each in contents.storages)
+            count = await build_in_thread(sum, unchecked, items=len(contents.storages))
             if count:
                 _log.warning("%r: %d storages were saved without a CRC, and are unverified", contents.name, count)
 

@@ -93,7 +93,7 @@ class Reads:
         self, limits: Limits, callback: ProgressCallback | None, lane: Lane | None = None
     ) -> list[StorageRef]:
         """Return the storages whose slices could not be verified although their file has checksums."""
-        by_file, total = await build_in_thread(self._by_file)
+        by_file, total = await build_in_thread(self._by_file, items=len(self._direct) + 20 * len(self._fills))
         progress, lane = Progress(callback, total), lane or Lane(limits)
         for file in by_file:
             file.source.ring = self._ring or file.source.ring

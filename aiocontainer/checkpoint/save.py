@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from ..arrays.streams import callers_streams
 from ..errors import ContainerError, ExistingFileError, FormatError, MissingFileError, UsageError, located
-from ..runtime.collector import build_in_thread
+from ..runtime.collector import build_in_thread, short_lived_objects
 from ..runtime.progress import Progress
 from ..runtime.tasks import gather, shielded
 from ..storage.base import WriteMode
@@ -43,7 +43,7 @@ async def save(state: Any, dest: Destination, **options: Unpack[SaveOptions]) ->
         progress: Called with the bytes done and their total.
     """
     saving = Saving(dest, options)
-    with callers_streams():
+    with callers_streams(), short_lived_objects():
         await saving.write(await build_in_thread(saving.draft, state))
 
 

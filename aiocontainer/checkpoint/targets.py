@@ -56,7 +56,7 @@ def _inspect(target: Any) -> tuple[DType | None, object]:
         tensors.refuse_sharded(target, "it")
         if target.is_meta:
             raise UsageError("is on the meta device and has no memory; call `to_empty(device=...)` first")
-        if not tensors.is_dense(target):
+        if not tensors.dense_dtype(target):
             raise UsageError("is not a dense tensor with memory of its own")
         tensors.check_allocated(target, "it")
         dtype, address, stride = (

@@ -229,7 +229,7 @@ class Rebuilder:
 
     def opaque(self, node: Opaque) -> Any:
         result = self.built[id(node)] = copy.copy(node)
-        for part in "maker", "args", "kwargs", "state", "items", "entries":
+        for part in "args", "kwargs", "state", "items", "entries":
             setattr(result, part, self.visit(getattr(node, part)))
         return result
 

@@ -22,7 +22,7 @@ _LARGEST_BLOCK = 8 * MiB
 _LARGEST_REQUEST, _LARGEST_LOCAL_REQUEST = 16 * MiB, 32 * MiB
 _FITS_IN_CACHE = 2 * MiB
 _MOST_LOCAL_READERS = 16
-_LONG_WAIT = 0.002
+_LONG_WAIT, _GIL_WAIT = 0.002, 0.00001
 
 
 class Input:
@@ -146,7 +146,8 @@ class Input:
             self._add_crc(*segment.pieces[0], crc)
         source.check_unchanged()
         # One reader a core is fastest from the page cache. A disk or a network file system wants a queue.
-        if time.monotonic() - started > 3 * (time.thread_time() - cpu_before) + _LONG_WAIT:
+        pieces = sum(len(segment.pieces) for segment in request.segments)
+        if time.monotonic() - started > 3 * (time.thread_time() - cpu_before) + _LONG_WAIT + pieces * _GIL_WAIT:
             self._local_readers = _MOST_LOCAL_READERS
 
     def _absorb_all(self, request: Request, buffers: list[memoryview], checksum: bool) -> None:

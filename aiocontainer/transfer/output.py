@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ..errors import UsageError, printable
+from ..runtime.buffers import copy_bytes, scratch
 from ..runtime.limits import KiB, Lane, Limits
 from ..runtime.progress import Progress
 from ..runtime.tasks import Tasks, in_thread, shielded
@@ -24,7 +25,12 @@ _log = logging.getLogger("aiocontainer")
 class _Part:
     def __init__(self, offset: int, capacity: int) -> None:
         self.offset, self.room = offset, capacity
-        self.pieces: list[Piece] = []
+        self.buffers: list[memoryview] = []
+        #: How many of the bytes are ours.
+        self.owned = 0
+        self._lent: list[int] = []
+        self._space: memoryview | None = None
+        self._capacity = capacity
         self._gathered = bytearray()
 
     def fill(self, pieces: Iterator[Piece], copy: bool) -> Piece | None:
@@ -36,28 +42,38 @@ class _Part:
             if len(piece) < _SMALL:
                 self._gathered += piece
                 if len(self._gathered) >= _LARGEST_GATHERED:
-                    self._seal()
+                    self.seal()
             else:
-                self._seal()
-                self.pieces.append(bytes(piece) if copy and isinstance(piece, memoryview) else piece)
+                self.seal()
+                self._add(piece, copy)
             self.room -= len(piece)
             if not self.room:
                 return rest
         return None
 
     def copy_lent(self) -> None:
-        self.pieces = [bytes(piece) if isinstance(piece, memoryview) else piece for piece in self.pieces]
+        # One block for the whole part: many smaller ones fragment the heaps of the threads that make them.
+        while self._lent:
+            index = self._lent.pop()
+            space = scratch(self._capacity) if self._space is None else self._space
+            size = len(self.buffers[index])
+            copy_bytes(space[:size], self.buffers[index])
+            self.buffers[index], self._space = space[:size], space[size:]
+            self.owned += size
 
-    def finish(self) -> tuple[list[memoryview], int]:
-        """The part's buffers, and how many of their bytes are ours."""
-        self._seal()
-        owned = sum(len(piece) for piece in self.pieces if not isinstance(piece, memoryview))
-        return [memoryview(piece) for piece in self.pieces], owned
-
-    def _seal(self) -> None:
+    def seal(self) -> None:
         if self._gathered:
-            self.pieces.append(self._gathered)
+            self._add(self._gathered, False)
             self._gathered = bytearray()
+
+    def _add(self, piece: Piece, copy: bool) -> None:
+        if isinstance(piece, memoryview):
+            self._lent.append(len(self.buffers))
+        else:
+            self.owned += len(piece)
+        self.buffers.append(memoryview(piece))
+        if copy:
+            self.copy_lent()
 
 
 class Output:
@@ -159,7 +175,8 @@ class Output:
             self._lane.slots.give_back(1)
             return self.check()
         part, self._part = self._part, None
-        buffers, owned = part.finish()
+        part.seal()
+        buffers, owned = part.buffers, part.owned
         size = self._sink.part_size - part.room
         self._sent += size
         self._lane.memory.give_back(self._sink.part_size - owned)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...archive.archive import Archive, Target
 from ...archive.encoder import Encoder, OpenRecord, size_bound
+from ...archive.layout import Entry
 from ...arrays.payloads import Payload
 from ...errors import ChecksumError, FormatError, LimitError, located
 from ...runtime.buffers import scratch
@@ -118,9 +119,12 @@ async def read(archive: Archive) -> Contents:
         found = Storages()
         with located(name, record):
             tree = read_pickle(Machine(bytes(records.pop(record)), found))
-        for storage in found.by_key.values():
-            _locate(storage, archive, folders)
-            storage.file = file
+        folder = next((each for each in folders if f"{each}/{next(iter(found.by_key), '')}" in entries), folders[0])
+        for key, storage in found.by_key.items():
+            entry = entries.get(f"{folder}/{key}")
+            if entry is None or entry.size != storage.nbytes:
+                raise _mismatch(storage, entry, name, f"{folder}/{key}")
+            storage.file, storage.place = file, archive.checked(entry)
         storages.extend(found.by_key.values())
         return tree
 
@@ -134,16 +138,9 @@ async def read(archive: Archive) -> Contents:
     return Contents(name, "torchscript", tree, storages)
 
 
-def _locate(storage: StorageRef, archive: Archive, folders: tuple[str, ...]) -> None:
-    for folder in folders:
-        if (record := f"{folder}/{storage.key}") in archive.entries:
-            storage.place = archive.entry(record)
-            if storage.place.size == storage.nbytes:
-                return
-            reason = f"the record has {storage.place.size} bytes, but the pickle declares {storage.nbytes}"
-            raise FormatError(reason, source=archive.source.name, record=record)
-    reason = "the pickle needs this record, and the archive lacks it"
-    raise FormatError(reason, source=archive.source.name, record=f"{folders[0]}/{storage.key}")
+def _mismatch(storage: StorageRef, entry: Entry | None, source: str, record: str) -> FormatError:
+    found = f"the record has {entry.size} bytes" if entry else "the archive lacks this record"
+    return FormatError(f"{found}, but the pickle declares {storage.nbytes}", source=source, record=record)
 
 
 def _kind(archive: Archive) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from ..nodes import StorageRef, TensorRef
 from .storages import Storages
 
+_number = int.from_bytes
 _GET, _PUT, _INT = rb"(?:h.|j.{4})", rb"(?:r.{4}|q.)?+", rb"(?:K.|M..|J.{4})"
 _SIZES = rb"(?:%b{0,3}+[)\x85\x86\x87]|\(%b*+t)" % (_INT, _INT)
 _TENSOR = re.compile(
@@ -16,7 +17,7 @@ _TENSOR = re.compile(
     rb"(%(int)bt)%(put)b"  # its length
     rb"(Q%(int)b%(sizes)b)%(put)b(%(sizes)b)%(put)b"  # offset and shape, stride
     rb"([\x88\x89]%(get)b\)R)%(put)b"  # requires_grad, hooks
-    rb"(%(get)b?+t)%(put)bR"  # the dtype, if the storage has none
+    rb"(%(get)b?+t)%(put)bR(%(put)b)"  # the dtype, if the storage has none
     % {b"get": _GET, b"put": _PUT, b"int": _INT, b"sizes": _SIZES},
     re.DOTALL,
 )
@@ -34,7 +35,7 @@ class Shortcut:
         match = _TENSOR.match(data, position)
         if match is None:
             return None
-        start, length, digits, put, device, count, shape, stride, hooks, dtype = match.groups()
+        start, length, digits, put, device, count, shape, stride, hooks, dtype, last_put = match.groups()
         form, key = (start, device, count, shape, stride, hooks, dtype), digits.decode()
         model = self._known.get(form)
         if model is None:
@@ -42,9 +43,11 @@ class Shortcut:
         if type(model) is not TensorRef or length[0] != len(key) or key in self._storages:
             return None
         if put:
-            self._memo[int.from_bytes(put[1:], "little")] = key
+            self._memo[_number(put, "little") >> 8] = key
         like = model.storage
         storage = self._storages[key] = StorageRef(key, like.dtype, like.nbytes, like.device, like.typed)
         ref = TensorRef(storage, model.dtype, model.offset, model.shape, model.stride)
         ref.requires_grad = model.requires_grad
+        if last_put:
+            self._memo[_number(last_put, "little") >> 8] = ref
         return ref, match.end()

@@ -131,7 +131,7 @@ class _KnownValues(Rebuilder):
         return self._known(super().opaque(node))
 
     def _known(self, node: Any) -> Any:
-        if type(node) is not Opaque or node.args is None or node.maker or node.new:
+        if type(node) is not Opaque or node.args is None or node.maker is not None or node.new:
             return node
         try:
             return self._build(_canonical(node), node, node.args)

@@ -105,7 +105,7 @@ class _Pickler(pickle._Pickler):
         self._owners: list[object] = []
         self._shared: dict[bytes, bytes] = {}
         self._forms: dict[object, tuple[bytes, bytes]] = {}
-        self._devices: dict[Any, tuple[str, Any]] = {}
+        self._payload_makers: dict[str, Any] = {}
         self._torch: Any = None
         self._tensor_type: object = None
         if hasattr(sys.modules.get("torch"), "Tensor"):
@@ -125,12 +125,12 @@ class _Pickler(pickle._Pickler):
         if kind is str and len(obj) < 256:
             data = obj.encode("utf-8", "surrogatepass")
             self.write(b"X%b%b" % (_U32(len(data)), data))
+        elif kind is self._tensor_type and id(obj) not in self.memo and self._save_plain_tensor(obj):
+            pass
         elif kind is float or kind is int:
             self.dispatch[kind](self, obj)  # type: ignore[arg-type]
         elif id(obj) in self.memo:
             self.write(self.get(self.memo[id(obj)][0]))
-        elif kind is self._tensor_type and self._save_torch(obj):
-            pass
         elif id(obj) in self._arrays:
             payload, view = self._arrays[id(obj)]
             storage = self._number(id(payload), payload, view.dtype, "cpu", None)
@@ -144,33 +144,41 @@ class _Pickler(pickle._Pickler):
         elif not (self._torch and self._save_torch(obj)):
             super().save(obj)  # type: ignore[misc]
 
+    def _save_plain_tensor(self, tensor: Any) -> bool:
+        if self._arrays_are_tensors:
+            raise _HoldsTorchTensors
+        dtype = self._tensors.dense_dtype(tensor)
+        if dtype is None or tensor.__dict__:
+            return False
+        storage = self._torch_storage(tensor.untyped_storage(), dtype, tensor.is_cpu)
+        if not storage[2]:
+            self._tensors.check_allocated(tensor, "a tensor in the state")
+        conj = dtype.name.startswith("complex") and tensor.is_conj()
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride(), conj, tensor.is_neg()
+        self._save_tensor(tensor, storage, layout, tensor.requires_grad)
+        return True
+
     def _save_torch(self, obj: Any) -> bool:
-        torch, tensors = self._torch, self._tensors
-        if isinstance(obj, torch.Tensor):
-            if self._arrays_are_tensors:
-                raise _HoldsTorchTensors
-            if type(obj) is not torch.Tensor or obj.__dict__ or not tensors.is_dense(obj):
-                tensors.refuse_sharded(obj, "a tensor in the state")
-                return False
-            storage = self._torch_storage(obj.untyped_storage(), tensors.FROM_TORCH[obj.dtype])
-            if not storage[2]:
-                tensors.check_allocated(obj, "a tensor in the state")
-            layout = obj.storage_offset(), obj.shape, obj.stride(), obj.is_conj(), obj.is_neg()
-            self._save_tensor(obj, storage, layout, obj.requires_grad)
-        elif isinstance(obj, torch.storage.TypedStorage):
-            self._save_storage(self._torch_storage(obj._untyped_storage, tensors.FROM_TORCH[obj.dtype]))
+        """Other tensors reduce themselves to plain ones and storages."""
+        torch = self._torch
+        if isinstance(obj, torch.storage.TypedStorage):
+            self._save_storage(self._torch_storage(obj._untyped_storage, self._tensors.FROM_TORCH[obj.dtype]))
         elif isinstance(obj, torch.UntypedStorage):
             self._save_storage(self._torch_storage(obj, BY_NAME["bits8"]))
         else:
+            if isinstance(obj, torch.Tensor):
+                if self._arrays_are_tensors:
+                    raise _HoldsTorchTensors
+                self._tensors.refuse_sharded(obj, "a tensor in the state")
             return False
         return True
 
-    def _torch_storage(self, storage: Any, dtype: DType) -> _Numbered:
-        device = storage.device
-        if device not in self._devices:
-            self._devices[device] = str(device), self._tensors.payload_maker(device)
-        name, payload_of = self._devices[device]
-        return self._number(storage._cdata, payload_of(storage), dtype, name, storage)
+    def _torch_storage(self, storage: Any, dtype: DType, on_cpu: bool = False) -> _Numbered:
+        device = "cpu" if on_cpu else str(storage.device)
+        payload_of = self._payload_makers.get(device)
+        if payload_of is None:
+            payload_of = self._payload_makers[device] = self._tensors.payload_maker(storage.device)
+        return self._number(storage._cdata, payload_of(storage), dtype, device, storage)
 
     def _number(self, identity: int, payload: Payload, dtype: DType, device: str, owner: object) -> _Numbered:
         """Storages are numbered as they first appear. Keeping `owner` keeps its identity from being reused."""
