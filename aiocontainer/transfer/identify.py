@@ -3,6 +3,7 @@
 import re
 
 from ..errors import FormatError, TruncatedError
+from ..runtime.checksums import starts_tfrecord
 from .input import Input
 
 HEAD = 512
@@ -15,6 +16,7 @@ _KINDS = [
     ),
     (rb"\s*<(\?xml|Error>)", "an XML document, probably a server's error reply"),
     (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", "a checkpoint in torch's pre-1.6 stream format"),
+    (rb"PK\x03\x04", "a ZIP archive, such as a torch checkpoint"),
     (rb"PYTORCH1", "a file in PyTorch's 2018 preview container"),
     (
         rb".{257}ustar",
@@ -31,15 +33,10 @@ _KINDS = [
 ]
 
 
-def _is_tfrecord(head: bytes) -> bool:
-    """Whether the first 8 bytes are followed by their masked CRC-32C."""
-    crc = 0xFFFFFFFF
-    for byte in head[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    crc ^= 0xFFFFFFFF
-    return head[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+def describe(head: bytes) -> str | None:
+    if starts_tfrecord(head):
+        return "a TFRecord file"
+    return next((kind for pattern, kind in _KINDS if re.match(pattern, head, re.DOTALL)), None)
 
 
 async def explain_unreadable(source: Input, expected: str) -> FormatError:
@@ -52,6 +49,5 @@ async def explain_unreadable(source: Input, expected: str) -> FormatError:
             "it was cut short, as by an interrupted download or save, or other data was joined to it"
         )
         return TruncatedError(reason, source=source.name)
-    kinds = (kind for pattern, kind in _KINDS if re.match(pattern, head, re.DOTALL))
-    kind = "a TFRecord file" if _is_tfrecord(head) else next(kinds, f"of an unknown kind, and starts {head[:16]!r}")
+    kind = describe(head) or f"of an unknown kind, and starts {head[:16]!r}"
     return FormatError(f"this is not {expected}: the file ({source.size} bytes) is {kind}", source=source.name)

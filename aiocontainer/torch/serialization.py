@@ -1,16 +1,14 @@
-"""Drop-in replacements for `torch.load` and `torch.save`, for any location. Importing this imports torch."""
+"""Drop-in replacements for `torch.load` and `torch.save`, for any location."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, Unpack
 
 import torch
 
-from . import blocking
-from .checkpoint.drafts import SaveOptions
-from .errors import UsageError
-from .storage.store import Destination, SourceLike
-
-__all__ = ["load", "save"]
+from .. import blocking
+from ..checkpoint.drafts import SaveOptions
+from ..errors import UsageError
+from ..storage.store import Destination, SourceLike
 
 MapLocation: TypeAlias = str | torch.device | Mapping[str, str] | Callable[[Any, str], Any] | None
 

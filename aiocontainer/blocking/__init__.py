@@ -1,0 +1,30 @@
+"""The same calls for code that does not await.
+
+Each runs on a loop in a thread of its own, so they also work where a loop is already running, as in a
+notebook. Ctrl-C cancels a call and waits for its clean-up. Callbacks are called on that thread.
+"""
+
+from .archive import ArchiveReader, ArchiveWriter
+from .checkpoint import (
+    Checkpoint,
+    Checkpoints,
+    load,
+    load_into,
+    open_checkpoint,
+    save,
+    save_in_background,
+    wait_for_saves,
+)
+
+__all__ = [
+    "ArchiveReader",
+    "ArchiveWriter",
+    "Checkpoint",
+    "Checkpoints",
+    "load",
+    "load_into",
+    "open_checkpoint",
+    "save",
+    "save_in_background",
+    "wait_for_saves",
+]

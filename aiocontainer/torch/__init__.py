@@ -1,0 +1,5 @@
+"""Adapters for PyTorch. Importing this imports torch."""
+
+from .serialization import load, save
+
+__all__ = ["load", "save"]
