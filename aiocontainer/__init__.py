@@ -23,6 +23,12 @@ from .errors import (
 )
 from .runtime.limits import Limits
 from .storage.base import Sink, Source
+from .tfrecord.examples import decode_example, decode_examples, decode_sequence_example, encode_example, infer_features
+from .tfrecord.features import Fixed, Ragged, RaggedArray
+from .tfrecord.reader import TFRecordReader
+from .tfrecord.scanner import Damage
+from .tfrecord.shards import ShardedTFRecordWriter
+from .tfrecord.writer import TFRecordWriter
 
 __all__ = [
     "ArchiveReader",
@@ -32,20 +38,32 @@ __all__ = [
     "ChecksumError",
     "CompoundTensor",
     "ContainerError",
+    "Damage",
+    "Fixed",
     "FormatError",
     "LimitError",
     "Limits",
     "LoadReport",
     "Opaque",
     "PendingSave",
+    "Ragged",
+    "RaggedArray",
+    "ShardedTFRecordWriter",
     "Sink",
     "Source",
     "SourceChangedError",
     "StorageError",
+    "TFRecordReader",
+    "TFRecordWriter",
     "TensorInfo",
     "TruncatedError",
     "UsageError",
     "blocking",
+    "decode_example",
+    "decode_examples",
+    "decode_sequence_example",
+    "encode_example",
+    "infer_features",
     "load",
     "load_into",
     "open_checkpoint",

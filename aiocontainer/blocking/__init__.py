@@ -15,12 +15,17 @@ from .checkpoint import (
     save_in_background,
     wait_for_saves,
 )
+from .tfrecord import ShardedTFRecordWriter, TFRecordReader, TFRecordWriter, infer_features
 
 __all__ = [
     "ArchiveReader",
     "ArchiveWriter",
     "Checkpoint",
     "Checkpoints",
+    "ShardedTFRecordWriter",
+    "TFRecordReader",
+    "TFRecordWriter",
+    "infer_features",
     "load",
     "load_into",
     "open_checkpoint",

@@ -64,13 +64,18 @@ class Attribute(Generic[T]):
 
 
 class Iterator(Generic[T]):
+    """An inner iterator's `take_ready`, which gives `None` where it would wait, spares the crossing to the loop."""
+
     def __init__(self, portal: Portal, inner: AsyncIterator[T]) -> None:
         self._portal, self._inner = portal, inner
+        self._take_ready: Callable[[], T | None] = getattr(inner, "take_ready", lambda: None)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T:
+        if (ready := self._take_ready()) is not None:
+            return ready
         try:
             return call(self._portal, self._inner.__anext__)
         except StopAsyncIteration:

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from ..errors import TruncatedError, UsageError
-from ..runtime.limits import Limits, MiB
+from ..runtime.limits import KiB, Limits, MiB
 from .names import display_name
 
 
@@ -36,8 +36,25 @@ class Sink(Protocol):
     async def abort(self) -> None: ...
 
 
+class Probe(NamedTuple):
+    """What to fetch with the request that opens a remote file."""
+
+    head_first: bool = False
+    size: int = 256 * KiB
+
+
+TAIL = Probe()
+
+
 class OpenSource:
     name: str
+    #: With the name and size, it tells this content from any other. `None` if nothing does.
+    version: str | None = None
+    #: Whether bytes may be added while it is read.
+    growing = False
+
+    async def refresh(self, follow: bool) -> None:
+        """Take note of what was added. A server is asked only with `follow`."""
 
     async def aclose(self) -> None:
         """Release what opening took."""
@@ -87,6 +104,9 @@ class WriteMode:
     overwrite: bool = True
     durable: bool = True
     size_hint: int | None = None
+    #: Write in place, so that readers see the file grow. `append` keeps what it holds.
+    live: bool = False
+    append: bool = False
     #: For a sink that buffers by itself.
     limits: Limits = field(default_factory=Limits)
 
@@ -98,6 +118,11 @@ class PartSink(ABC):
     part_size = 4 * MiB
     #: The most parts in flight. With 1 they arrive in order.
     parallelism = 1
+    #: Whether bytes are seen before the commit. Such a sink takes parts of any size, and can `flush`.
+    live = False
+
+    async def flush(self) -> None:  # noqa: B027
+        """Pass on what was written."""
 
     @abstractmethod
     async def write_part(self, offset: int, buffers: Sequence[memoryview]) -> None: ...
@@ -121,8 +146,8 @@ class Store(ABC):
         return location.endswith("/") or "/" not in location.partition("://")[2]
 
     @abstractmethod
-    async def open(self, location: str, head_first: bool = False) -> RangeSource | ForwardSource:
-        """`head_first` hints that the start of the file will be wanted before its end."""
+    async def open(self, location: str, probe: Probe = TAIL) -> RangeSource | ForwardSource:
+        """Open a file that exists."""
 
     async def create(self, location: str, mode: WriteMode) -> PartSink:
         raise UsageError("this kind of location can only be read")

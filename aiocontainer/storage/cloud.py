@@ -21,7 +21,7 @@ from ..errors import (
 )
 from ..runtime.buffers import Scatter
 from ..runtime.tasks import in_thread
-from .base import AsyncSource, PartSink, Store, WriteMode
+from .base import TAIL, AsyncSource, PartSink, Probe, Store, WriteMode
 from .options import StorageOptions
 from .parts import check_part_number, choose_part_size
 
@@ -68,11 +68,16 @@ class _CloudSource(AsyncSource):
     copies = True
 
     def __init__(self, name: str, store: Any, key: str, size: int, etag: str | None) -> None:
-        self.name, self.size, self._store, self._key, self._etag = name, size, store, key, etag
+        self.name, self.size, self._store, self._key, self.version = name, size, store, key, etag
+
+    async def refresh(self, follow: bool) -> None:
+        if follow:
+            meta = await _call(self.name, partial(self._store.head, self._key), abandon=True)
+            self.size, self.version = meta["size"], meta["e_tag"]
 
     async def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
         size = sum(map(len, buffers))
-        options = {"range": (offset, offset + size), **({"if_match": self._etag} if self._etag else {})}
+        options = {"range": (offset, offset + size), **({"if_match": self.version} if self.version else {})}
 
         def get() -> tuple[str | None, memoryview]:
             result = self._store.get(self._key, options=options)
@@ -85,7 +90,7 @@ class _CloudSource(AsyncSource):
             etag, data = await _call(self.name, get, abandon=True)
         except (MissingFileError, SourceChangedError):
             etag = ""
-        if etag != self._etag:
+        if etag != self.version:
             raise SourceChangedError("the object changed while being read", source=self.name, offset=offset)
         if len(data) != size:
             raise self.ended_early(offset + len(data))
@@ -146,7 +151,7 @@ class CloudStore(Store):
         self._options = options
         self._stores: dict[str, Any] = {}
 
-    async def open(self, location: str, head_first: bool = False) -> AsyncSource:
+    async def open(self, location: str, probe: Probe = TAIL) -> AsyncSource:
         store, key = await self._locate(location)
         meta = await _call(location, partial(store.head, key), abandon=True)
         return _CloudSource(location, store, key, meta["size"], meta["e_tag"])

@@ -20,13 +20,17 @@ from .base import LocalSource, PartSink, WriteMode
 _MAX_BUFFERS_PER_CALL = 1024
 
 
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
 class FileSource(LocalSource):
     """A regular file from byte `start` on. Construct it off the loop."""
 
     def __init__(self, file: IO[bytes], name: str, *, start: int = 0, owned: bool = False) -> None:
         self.name, self._file, self._start, self._owned = name, file, start, owned
-        self._version = self._current_version()
-        self.size = max(0, self._version[0] - start)
+        status = self._status()
+        self.size, self.version = max(0, status.st_size - start), _version(status)
 
     def read_at(self, offset: int, out: memoryview) -> None:
         while out:
@@ -40,13 +44,18 @@ class FileSource(LocalSource):
             offset, out = offset + count, out[count:]
 
     def check_unchanged(self) -> None:
-        if self._current_version() != self._version:
+        if not self.growing and _version(self._status()) != self.version:
             raise SourceChangedError("the file was changed while it was being read", source=self.name)
 
-    def _current_version(self) -> tuple[int, int]:
+    async def refresh(self, follow: bool) -> None:
+        status = await in_thread(self._status)
+        size, self.size = self.size, max(0, status.st_size - self._start)
+        if follow and self._owned and size == self.size and not status.st_nlink:
+            raise SourceChangedError("the file was deleted or replaced while it was being followed", source=self.name)
+
+    def _status(self) -> os.stat_result:
         with os_errors(self.name):
-            status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+            return os.fstat(self._file.fileno())
 
     async def aclose(self) -> None:
         if self._owned:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from yarl import URL
 
 from ..errors import StorageError, UsageError
-from .base import AsyncSource, ForwardSource, Store
+from .base import TAIL, AsyncSource, ForwardSource, Probe, Store
 from .names import display_name
 from .options import StorageOptions
 from .remote import READ_STATUSES, open_remote
@@ -73,7 +73,7 @@ class HttpStore(Store):
     def names_a_folder(self, location: str) -> bool:
         return "?" not in location and location.endswith("/")
 
-    async def open(self, location: str, head_first: bool = False) -> AsyncSource | ForwardSource:
+    async def open(self, location: str, probe: Probe = TAIL) -> AsyncSource | ForwardSource:
         name = display_name(location)
         try:
             url = parse_url(location)
@@ -83,7 +83,7 @@ class HttpStore(Store):
         if not valid:
             raise UsageError("the URL is not valid")
         target = HttpObject(self.transport, name, url, self.transport.options.headers)
-        return await open_remote(self.transport, name, target.get, head_first)
+        return await open_remote(self.transport, name, target.get, probe)
 
     async def aclose(self) -> None:
         await self.transport.aclose()

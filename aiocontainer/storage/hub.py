@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from ..errors import AccessDeniedError, MissingFileError, StorageError, UsageError
 from ..runtime.tasks import in_thread
-from .base import ForwardSource, RangeSource, Store
+from .base import TAIL, ForwardSource, Probe, RangeSource, Store
 from .http import HttpObject, parse_url
 from .local import LocalStore
 from .names import hub_endpoint
@@ -82,7 +82,7 @@ class HubStore(Store):
     def names_a_folder(self, location: str) -> bool:
         return location.endswith("/") or not _parse(location)[1]
 
-    async def open(self, location: str, head_first: bool = False) -> RangeSource | ForwardSource:
+    async def open(self, location: str, probe: Probe = TAIL) -> RangeSource | ForwardSource:
         revision, file = _parse(location)
         # A copy of an exact commit needs no request at all.
         commit = revision.name if _COMMIT.fullmatch(revision.name) else (await self._pin(revision, location)).commit
@@ -95,7 +95,7 @@ class HubStore(Store):
             raise MissingFileError("it is not in the Hub's cache, and the Hub is offline", source=location)
         kind = "" if revision.kind == "model" else f"{revision.kind}s/"
         remote = await self._object(location, f"{kind}{revision.repo}/resolve/{commit}/{quote(file)}")
-        return await open_remote(self._transport, location, remote.get, head_first)
+        return await open_remote(self._transport, location, remote.get, probe)
 
     async def list(self, folder: str) -> Sequence[str]:
         revision, path = _parse(folder)

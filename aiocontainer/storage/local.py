@@ -9,7 +9,7 @@ from functools import partial
 
 from ..errors import os_errors
 from ..runtime.tasks import in_thread, open_in_thread
-from .base import ForwardSource, PartSink, RangeSource, Store, WriteMode
+from .base import TAIL, ForwardSource, PartSink, Probe, RangeSource, Store, WriteMode
 from .file import FileSink, FileSource
 from .objects import ForwardFile, file_object_sink
 
@@ -26,7 +26,7 @@ async def _close(source: FileSource | None) -> None:
         await source.aclose()
 
 
-async def _abort(sink: FileSink | None) -> None:
+async def _abort(sink: PartSink | None) -> None:
     if sink:
         await sink.abort()
 
@@ -35,7 +35,7 @@ class LocalStore(Store):
     def names_a_folder(self, location: str) -> bool:
         return False
 
-    async def open(self, location: str, head_first: bool = False) -> RangeSource | ForwardSource:
+    async def open(self, location: str, probe: Probe = TAIL) -> RangeSource | ForwardSource:
         def open_regular() -> FileSource | None:
             return None if _is_special(location) else FileSource(io.FileIO(location), location, owned=True)
 
@@ -46,8 +46,13 @@ class LocalStore(Store):
             return ForwardFile(await in_thread(io.FileIO, location, abandon=True), owned=True)
 
     async def create(self, location: str, mode: WriteMode) -> PartSink:
-        def create_regular() -> FileSink | None:
-            return None if _is_special(location) else FileSink(location, mode)
+        def create_regular() -> PartSink | None:
+            if _is_special(location):
+                return None
+            if not mode.live:
+                return FileSink(location, mode)
+            file = io.FileIO(location, "a" if mode.append else "w" if mode.overwrite else "x")
+            return file_object_sink(file, owned=True, sync=mode.durable)
 
         with os_errors(location):
             if sink := await open_in_thread(create_regular, _abort):

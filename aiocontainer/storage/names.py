@@ -68,6 +68,12 @@ def child(folder: str, name: str) -> str:
     return f"{folder.rstrip('/')}/{name}" if folder else name
 
 
-def parent(location: str) -> str:
+def split_query(location: str) -> tuple[str, str]:
+    """The location up to an HTTP query, and the rest."""
     path, mark, query = location.partition("?") if scheme_of(location) in ("http", "https") else (location, "", "")
-    return path[: path.rfind("/") + 1] + mark + query
+    return path, mark + query
+
+
+def parent(location: str) -> str:
+    path, query = split_query(location)
+    return path[: path.rfind("/") + 1] + query

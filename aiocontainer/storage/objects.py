@@ -52,6 +52,9 @@ class _UserSource(AsyncSource):
     def __init__(self, source: Source) -> None:
         self.name, self.size, self._source = source.name, source.size, source
 
+    async def refresh(self, follow: bool) -> None:
+        self.size = self._source.size
+
     async def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
         out = buffers[0] if len(buffers) == 1 else scratch(sum(map(len, buffers)))
         count = await self._source.read_into(offset, out)
@@ -65,6 +68,12 @@ class _SeekableFile(AsyncSource):
     def __init__(self, file: Any, start: int, end: int) -> None:
         self.name, self.size, self._file, self._start = _name_of(file), max(0, end - start), file, start
         self._position = asyncio.Lock()
+
+    async def refresh(self, follow: bool) -> None:
+        async with self._position:
+            with os_errors(self.name):
+                await _call(self._file.seek, 0, os.SEEK_END)
+                self.size = max(0, await _call(self._file.tell) - self._start)
 
     async def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
         async with self._position:
@@ -155,8 +164,13 @@ class OrderedSink(PartSink):
         write: Callable[[memoryview], Any],
         commit: Callable[[], Any] = lambda: None,
         abort: Callable[[], Any] = lambda: None,
+        flush: Callable[[], Any] | None = None,
     ) -> None:
-        self.name, self._write, self._commit, self._abort = name, write, commit, abort
+        self.name, self._write, self._commit, self._abort, self._flush = name, write, commit, abort, flush
+        self.live = flush is not None
+
+    async def flush(self) -> None:
+        await resolved(self._flush and self._flush())
 
     async def write_part(self, offset: int, buffers: Sequence[memoryview]) -> None:
         for buffer in buffers:
@@ -176,7 +190,7 @@ class OrderedSink(PartSink):
         await resolved(self._abort())
 
 
-def file_object_sink(file: Any, *, owned: bool = False) -> OrderedSink:
+def file_object_sink(file: Any, *, owned: bool = False, sync: bool = False) -> OrderedSink:
     _refuse_text(file)
     name = _name_of(file)
     # Transports keep what they are given after the call, and the memory is only lent.
@@ -194,21 +208,27 @@ def file_object_sink(file: Any, *, owned: bool = False) -> OrderedSink:
         if owned:
             await _call(file.close)
 
-    async def commit() -> None:
+    async def flush() -> None:
         with os_errors(name):
             if hasattr(file, "flush"):
                 await _call(file.flush)
+
+    async def commit() -> None:
+        await flush()
+        with os_errors(name):
+            if sync:
+                await in_thread(os.fsync, file.fileno())
             await close()
 
-    return OrderedSink(name, write, commit, close)
+    return OrderedSink(name, write, commit, close, flush)
 
 
 def create_object(thing: Any) -> PartSink:
     """Wrap a destination that is not a path or a URL. It is never sought or closed."""
     if isinstance(thing, Sink):
-        return OrderedSink(_name_of(thing), thing.write, thing.commit, thing.abort)
+        return OrderedSink(_name_of(thing), thing.write, thing.commit, thing.abort, getattr(thing, "flush", None))
     if hasattr(thing, "write"):
         return file_object_sink(thing)
     if callable(thing):
-        return OrderedSink("<callback>", thing)
+        return OrderedSink("<callback>", thing, flush=lambda: None)
     raise UsageError(f"cannot write to {type(thing).__name__}: give a path, URL, binary file, write callback or Sink")

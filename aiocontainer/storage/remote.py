@@ -9,15 +9,13 @@ from typing import TypeAlias
 
 from ..errors import MissingFileError, SourceChangedError, StorageError
 from ..runtime.buffers import Scatter
-from ..runtime.limits import KiB
-from .base import AsyncSource, ForwardSource
+from .base import AsyncSource, ForwardSource, Probe
 from .transport import Response, Retries, Transient, Transport
 
 #: Sends a GET with these headers. Raises for any status but 200, 206, 412 and 416.
 Get: TypeAlias = Callable[[Mapping[str, str]], AbstractAsyncContextManager[Response]]
 
 READ_STATUSES = (200, 206, 412, 416)
-_PROBE = 256 * KiB
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
 
 
@@ -50,10 +48,10 @@ class _RemoteObject:
         self.head = self.tail = b""
         self.ranged = True
 
-    async def probe(self, head_first: bool) -> None:
+    async def probe(self, probe: Probe) -> None:
         """Learn the size and version, and keep the end of the object where its format has its directory."""
-        head = f"0-{_PROBE - 1}"
-        for wanted in [head] if head_first else [f"-{_PROBE}", head]:  # some servers take no suffix ranges
+        head = f"0-{probe.size - 1}"
+        for wanted in [head] if probe.head_first else [f"-{probe.size}", head]:  # some servers take no suffix ranges
             async with self._get({"Range": f"bytes={wanted}"}) as response:
                 if response.status == 416 and wanted != head:
                     continue
@@ -62,7 +60,7 @@ class _RemoteObject:
                     return
                 start, end, size = self._extent(response)
                 self.version, self.ranged = _Version.of(response, size), response.status == 206
-                if end is not None and end - start <= _PROBE and (end == size or not start):
+                if end is not None and end - start <= probe.size and (end == size or not start):
                     data, self.ranged = await response.content.readexactly(end - start), True
                     self.head, self.tail = (b"", data) if end == size else (data, b"")
                 if self.ranged:
@@ -120,6 +118,14 @@ class _RemoteObject:
 class _RemoteSource(AsyncSource):
     def __init__(self, remote: _RemoteObject, size: int) -> None:
         self.name, self.size, self._remote = remote.name, size, remote
+        self.version = remote.version.etag or remote.version.modified
+
+    async def refresh(self, follow: bool) -> None:
+        if follow:
+            remote = self._remote
+            remote.head = remote.tail = b""
+            await remote.transport.retrying(self.name, partial(remote.probe, Probe(True, 1)))
+            self.size = remote.version.size or 0
 
     async def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
         scatter, tail = Scatter(buffers), memoryview(self._remote.tail)
@@ -137,6 +143,7 @@ class _RemoteStream(ForwardSource):
 
     def __init__(self, remote: _RemoteObject) -> None:
         self.name, self._body = remote.name, remote.body(0, remote.version.size)
+        self.version = remote.version.etag or remote.version.modified
 
     async def next_chunk(self) -> bytes:
         return await anext(self._body, b"")
@@ -145,9 +152,9 @@ class _RemoteStream(ForwardSource):
         await self._body.aclose()
 
 
-async def open_remote(transport: Transport, name: str, get: Get, head_first: bool) -> AsyncSource | ForwardSource:
+async def open_remote(transport: Transport, name: str, get: Get, probe: Probe) -> AsyncSource | ForwardSource:
     remote = _RemoteObject(transport, name, get)
-    await transport.retrying(name, partial(remote.probe, head_first))
+    await transport.retrying(name, partial(remote.probe, probe))
     if remote.ranged and remote.version.size is not None:
         return _RemoteSource(remote, remote.version.size)
     return _RemoteStream(remote)

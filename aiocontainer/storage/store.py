@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 from ..errors import UsageError, located
 from ..runtime.buffers import Buffer
 from ..runtime.tasks import in_thread
-from .base import ForwardSource, PartSink, RangeSource, Sink, Source, Store, WriteMode
+from .base import ForwardSource, PartSink, Probe, RangeSource, Sink, Source, Store, WriteMode
 from .local import LocalStore
 from .names import as_text, display_name, scheme_of
 from .objects import create_object, open_object
@@ -45,18 +45,20 @@ class Stores:
         self.options = options
         self._open: dict[str, Store] = {}
 
-    async def open(self, location: SourceLike, head_first: bool) -> RangeSource | ForwardSource:
+    async def open(self, location: SourceLike, probe: Probe) -> RangeSource | ForwardSource:
         text = as_text(location)
         if text is None:
             return await open_object(location)
         with located(display_name(text)):
-            return await (await self.of(text)).open(text, head_first)
+            return await (await self.of(text)).open(text, probe)
 
     async def create(self, location: Destination, mode: WriteMode) -> PartSink:
         text = as_text(location)
         if text is None:
             return create_object(location)
         with located(display_name(text)):
+            if mode.live and scheme_of(text):
+                raise UsageError("an object appears only when it is complete, so live=True needs a local file")
             return await (await self.of(text)).create(text, mode)
 
     async def of(self, location: str) -> Store:

@@ -30,6 +30,7 @@ class Input:
 
     def __init__(self, source: RangeSource, limits: Limits) -> None:
         self.name, self.size, self.limits = source.name, source.size, limits
+        self.version, self.growing = source.version, source.growing
         #: Buffers larger than this are filled by several requests. By default it follows the job's size.
         self.split_above: int | None = None
         #: Where staged bytes wait, if not in ordinary memory.
@@ -45,10 +46,10 @@ class Input:
     @property
     def width(self) -> int:
         """How many requests are worth having in flight."""
-        return min(self.limits.concurrency, self._local_readers) if self._local else self.limits.concurrency
+        return min(self.limits.concurrency, self._local_readers) if self.local else self.limits.concurrency
 
     @property
-    def _local(self) -> bool:
+    def local(self) -> bool:
         return all(isinstance(source, LocalSource) for source in self._sources)
 
     def add_mirror(self, mirror: "Input") -> None:
@@ -58,6 +59,12 @@ class Input:
     def block_size(self, total: int) -> int:
         """Large enough to hide a request's cost, and small enough to keep all the workers busy."""
         return max(MiB, min(_LARGEST_BLOCK, min(total, self.limits.memory) // self.width))
+
+    async def refresh(self, follow: bool) -> None:
+        """Take note of what was added to a growing source."""
+        self._check_open()
+        await self._sources[0].refresh(follow)
+        self.size = self._sources[0].size
 
     async def read(self, offset: int, size: int) -> bytearray:
         out = bytearray(size)
@@ -71,22 +78,26 @@ class Input:
         checksum: bool = True,
         progress: Progress | None = None,
         lane: Lane | None = None,
+        whole: int = 0,
     ) -> None:
-        """Read `spans`, which should be in file order. Once this ends, in any way, nothing writes to them."""
+        """Read `spans`, which should be in file order. Once this ends, in any way, nothing writes to them.
+
+        A caller that keeps the workers busy with other reads has spans of up to `whole` bytes left unsplit.
+        """
         lane = lane or self._lane
         # The job may span several files, which share the workers.
         total = max(sum([span.size for span in spans]), progress.total if progress else 0)
         block_size = most_staged = self.block_size(total)
         if not any(isinstance(source, AsyncSource) and source.copies for source in self._sources):
             # What goes straight to its place takes no memory. Equal rounds leave no worker idle in the last.
-            rounds = -(-total // (self.width * (_LARGEST_LOCAL_REQUEST if self._local else _LARGEST_REQUEST))) or 1
+            rounds = -(-total // (self.width * (_LARGEST_LOCAL_REQUEST if self.local else _LARGEST_REQUEST))) or 1
             block_size = max(MiB, (total + (total >> 7)) // (rounds * self.width))
         if self.split_above is not None:
             block_size = min(block_size, max(self.split_above, 64 * KiB))
         async with Tasks() as tasks:
             self._fetches.add(tasks)
             try:
-                for request in plan(spans, block_size, most_staged, self.split_above or 0):
+                for request in plan(spans, block_size, most_staged, self.split_above or whole):
                     if request.offset + request.size > self.size:
                         reason = f"the file ends here, before byte {request.offset + request.size}"
                         raise TruncatedError(reason, source=self.name, offset=self.size)

@@ -13,7 +13,7 @@ from ..runtime.progress import Progress
 from ..runtime.tasks import Tasks, in_thread, shielded
 from ..storage.base import PartSink
 
-#: A memoryview is lent by the caller. Bytes are the pipeline's to keep, and count against the budget.
+#: A memoryview is lent by the caller. Any other run of bytes is the pipeline's, and counts against the budget.
 Piece: TypeAlias = memoryview | bytes | bytearray
 
 _SMALL = 32 * KiB
@@ -40,7 +40,7 @@ class _Part:
             if len(piece) > self.room:
                 piece, rest = piece[: self.room], piece[self.room :]
             if len(piece) < _SMALL:
-                self._gathered += piece
+                self._gathered.extend(piece)
                 if len(self._gathered) >= _LARGEST_GATHERED:
                     self.seal()
             else:
@@ -92,7 +92,7 @@ class Output:
         self._part: _Part | None = None
         self._sent = 0
         self._failure: BaseException | None = None
-        self._ended = False
+        self._ended = self.committed = False
 
     def check(self) -> None:
         self._tasks.check()
@@ -122,6 +122,22 @@ class Output:
             await self._tasks.aclose()
             raise
 
+    @property
+    def live(self) -> bool:
+        return self._sink.live
+
+    async def flush(self) -> None:
+        """Make all that was written visible. Only for a `live` sink."""
+        self.check()
+        try:
+            await self._send_part()
+            await self._tasks.join()
+            await self._sink.flush()
+        except BaseException as error:
+            self.fail(error)
+            await self._tasks.aclose()
+            raise
+
     async def commit(self, pieces: Iterable[Piece]) -> None:
         """Write the last pieces and publish the whole, or abort."""
         try:
@@ -133,7 +149,7 @@ class Output:
         except BaseException as error:
             await self.abort(error)
             raise
-        self._ended = True
+        self._ended = self.committed = True
 
     async def abort(self, cause: BaseException) -> None:
         """Leave nothing behind, even if cancelled. A failure to do so is noted on `cause`, and logged."""

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ..runtime.limits import Limits
 from ..runtime.tasks import shielded
-from ..storage.base import ForwardSource, WriteMode
+from ..storage.base import ForwardSource, Probe, WriteMode
 from ..storage.options import StorageOptions
 from ..storage.spool import spool
 from ..storage.store import Destination, SourceLike, Stores
@@ -28,11 +28,22 @@ class Session:
 
     async def open(self, location: SourceLike, head_first: bool = False) -> Input:
         """Open a source for random access. It is closed with the session."""
-        source = await self.stores.open(location, head_first)
-        if isinstance(source, ForwardSource):
-            source = await spool(source, self.stores.options)
-        self._inputs.append(Input(source, self.limits))
+        self._inputs.append(await self.seekable(await self.open_as_it_is(location, Probe(head_first))))
         return self._inputs[-1]
+
+    async def open_as_it_is(self, location: SourceLike, probe: Probe, growing: bool = False) -> Input | ForwardSource:
+        """The caller must close it."""
+        source = await self.stores.open(location, probe)
+        source.growing = growing
+        return source if isinstance(source, ForwardSource) else Input(source, self.limits)
+
+    async def seekable(self, source: Input | ForwardSource) -> Input:
+        """The source itself, or a copy on disk that takes its place."""
+        if isinstance(source, Input):
+            return source
+        copy = Input(await spool(source, self.stores.options), self.limits)
+        copy.version = source.version
+        return copy
 
     async def create(self, location: Destination, mode: WriteMode) -> Output:
         """Open a destination. The caller must commit or abort it."""

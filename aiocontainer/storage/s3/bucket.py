@@ -14,7 +14,7 @@ from yarl import URL
 
 from ...errors import UsageError, located
 from ...runtime.tasks import in_thread
-from ..base import AsyncSource, ForwardSource
+from ..base import AsyncSource, ForwardSource, Probe
 from ..remote import READ_STATUSES, open_remote
 from ..transport import Response, Transient, Transport, read_reply, status_error
 from .account import Account, Endpoint, account_for, sign
@@ -83,9 +83,9 @@ class Bucket:
     def name_of(self, key: str) -> str:
         return f"s3://{self._bucket}/{key}"
 
-    async def open(self, key: str, head_first: bool) -> AsyncSource | ForwardSource:
+    async def open(self, key: str, probe: Probe) -> AsyncSource | ForwardSource:
         get = partial(self._request, "GET", key, {}, None, READ_STATUSES)
-        return await open_remote(self.transport, self.name_of(key), get, head_first)
+        return await open_remote(self.transport, self.name_of(key), get, probe)
 
     async def call(
         self,

@@ -1,10 +1,11 @@
 """`s3://bucket/key` locations. The key is taken literally, as the AWS CLI takes it."""
 
+import asyncio
 from collections.abc import Sequence
 from urllib.parse import unquote_plus
 
 from ...errors import UsageError
-from ..base import AsyncSource, ForwardSource, PartSink, Store, WriteMode
+from ..base import TAIL, AsyncSource, ForwardSource, PartSink, Probe, Store, WriteMode
 from ..options import StorageOptions
 from ..transport import Transport
 from .bucket import Bucket
@@ -15,10 +16,11 @@ class S3Store(Store):
     def __init__(self, options: StorageOptions) -> None:
         self._transport = Transport(options)
         self._buckets: dict[str, Bucket] = {}
+        self._connecting = asyncio.Lock()
 
-    async def open(self, location: str, head_first: bool = False) -> AsyncSource | ForwardSource:
+    async def open(self, location: str, probe: Probe = TAIL) -> AsyncSource | ForwardSource:
         bucket, key = await self._object(location)
-        return await bucket.open(key, head_first)
+        return await bucket.open(key, probe)
 
     async def create(self, location: str, mode: WriteMode) -> PartSink:
         upload = Upload(*await self._object(location), mode)
@@ -54,6 +56,7 @@ class S3Store(Store):
         return await self._bucket(name), key
 
     async def _bucket(self, name: str) -> Bucket:
-        if name not in self._buckets:
-            self._buckets[name] = await Bucket.connect(self._transport, name)
+        async with self._connecting:
+            if name not in self._buckets:
+                self._buckets[name] = await Bucket.connect(self._transport, name)
         return self._buckets[name]

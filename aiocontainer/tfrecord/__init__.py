@@ -1,0 +1,1 @@
+"""TFRecord files, their indexes, and the Examples in them."""

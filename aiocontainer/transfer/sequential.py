@@ -1,0 +1,117 @@
+"""Reads any source from one place to its end, which may move."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import SourceChangedError, TruncatedError
+from ..runtime.buffers import ByteArray
+from ..runtime.limits import Lane, MiB
+from ..storage.base import ForwardSource
+from .ahead import Job, ReadAhead
+from .input import Input
+from .plan import Span
+
+_BLOCK = 4 * MiB
+_REMEMBERED = 32
+
+
+class Chunk(NamedTuple):
+    """The bytes are `buffer[start:]`. All of `buffer` is the receiver's, who may put an unused rest in front."""
+
+    buffer: ByteArray
+    start: int
+
+    @classmethod
+    def empty(cls, size: int) -> "Chunk":
+        spare = size >> 4
+        return cls(np.empty(spare + size, np.uint8), spare)
+
+    @property
+    def data(self) -> ByteArray:
+        return self.buffer[self.start :]
+
+
+class Sequential:
+    """Chunks of a source that the caller keeps open. They double in size from `first` up to `largest`.
+
+    After an error, the next call goes on from the same place.
+    """
+
+    def __init__(
+        self,
+        source: Input | ForwardSource,
+        offset: int = 0,
+        *,
+        first: int = MiB,
+        largest: int | None = None,
+        depth: int | None = None,
+    ) -> None:
+        self._source, self._offset, self._first, self._largest, self._depth = source, offset, first, largest, depth
+        self._ahead: ReadAhead[Chunk] | None = None
+        self._end = offset
+        self._last_bytes = b""
+
+    def start(self) -> None:
+        source = self._source
+        if isinstance(source, Input) and self._ahead is None and self._offset < source.size:
+            depth = self._depth or source.width
+            largest = self._largest or max(MiB, min(_BLOCK, source.limits.memory // (2 * depth)))
+            self._end = source.size
+            self._ahead = ReadAhead(self._jobs(source, largest), source.limits, depth)
+            self._ahead.start()
+
+    async def next_chunk(self) -> Chunk | None:
+        """`None` at the end, as far as that is known."""
+        if isinstance(self._source, ForwardSource):
+            data = await self._source.next_chunk()
+            return Chunk(np.frombuffer(data, np.uint8).copy(), 0) if data else None
+        if self._offset == self._end:
+            await self.aclose()
+        self.start()
+        if self._ahead is None:
+            return None
+        try:
+            chunk = await anext(self._ahead)
+        except Exception:
+            await self.aclose()
+            raise
+        self._offset += len(chunk.data)
+        self._last_bytes = chunk.data[-_REMEMBERED:].tobytes()
+        return chunk
+
+    async def grew(self, follow: bool) -> bool:
+        """Look for more after the end. Only with `follow` is a server asked."""
+        source = self._source
+        if isinstance(source, ForwardSource):
+            return False
+        await source.refresh(follow)
+        known = len(self._last_bytes)
+        if source.size == self._offset or (source.size < self._offset and not known):
+            return False
+        try:
+            if await source.read(self._offset - known, known) == self._last_bytes:
+                return True
+        except TruncatedError:
+            pass
+        raise SourceChangedError("the file was rewritten while being read", source=source.name, offset=self._offset)
+
+    async def aclose(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            await ahead.aclose()
+
+    def _jobs(self, source: Input, largest: int) -> Iterator[Job[Chunk]]:
+        offset, size = self._offset, self._first
+        while offset < self._end:
+            size = min(size, largest, self._end - offset)
+            yield size, partial(_read, source, offset, size)
+            offset, size = offset + size, 2 * size
+
+
+async def _read(source: Input, offset: int, size: int, lane: Lane) -> Chunk:
+    chunk = Chunk.empty(size)
+    await source.fetch([Span(offset, size, chunk.data.data)], checksum=False, lane=lane, whole=_BLOCK)
+    return chunk
