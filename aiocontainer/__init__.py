@@ -11,6 +11,8 @@ from .checkpoint.nodes import CompoundTensor, Opaque
 from .checkpoint.reader import Checkpoint
 from .checkpoint.save import save
 from .checkpoint.targets import LoadReport
+from .dataset.batches import Batches
+from .dataset.dataset import Dataset
 from .errors import (
     ChecksumError,
     ContainerError,
@@ -33,12 +35,14 @@ from .tfrecord.writer import TFRecordWriter
 __all__ = [
     "ArchiveReader",
     "ArchiveWriter",
+    "Batches",
     "Checkpoint",
     "Checkpoints",
     "ChecksumError",
     "CompoundTensor",
     "ContainerError",
     "Damage",
+    "Dataset",
     "Fixed",
     "FormatError",
     "LimitError",

@@ -4,6 +4,7 @@ Each runs on a loop in a thread of its own, so they also work where a loop is al
 notebook. Ctrl-C cancels a call and waits for its clean-up. Callbacks are called on that thread.
 """
 
+from ..dataset.dataset import Dataset
 from .archive import ArchiveReader, ArchiveWriter
 from .checkpoint import (
     Checkpoint,
@@ -22,6 +23,7 @@ __all__ = [
     "ArchiveWriter",
     "Checkpoint",
     "Checkpoints",
+    "Dataset",
     "ShardedTFRecordWriter",
     "TFRecordReader",
     "TFRecordWriter",

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
@@ -34,7 +35,8 @@ class Portal:
 
     @property
     def inherited(self) -> bool:
-        return self._pid != os.getpid()
+        """Whether its thread is gone: in a forked child, or when the interpreter is exiting."""
+        return self._pid != os.getpid() or sys.is_finalizing()
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """Return the result of `work()`. Ctrl-C cancels it and waits for its clean-up."""

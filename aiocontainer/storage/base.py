@@ -94,6 +94,9 @@ RangeSource: TypeAlias = AsyncSource | LocalSource
 class ForwardSource(OpenSource, ABC):
     """An open source that can be read only once, from start to end."""
 
+    #: Its size, if a server has announced that.
+    promised: int | None = None
+
     @abstractmethod
     async def next_chunk(self) -> bytes | memoryview:
         """The next bytes, valid until the next call. Empty at the end."""

@@ -143,6 +143,7 @@ class _RemoteStream(ForwardSource):
 
     def __init__(self, remote: _RemoteObject) -> None:
         self.name, self._body = remote.name, remote.body(0, remote.version.size)
+        self.promised = remote.version.size
         self.version = remote.version.etag or remote.version.modified
 
     async def next_chunk(self) -> bytes:

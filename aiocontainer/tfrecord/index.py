@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import aclosing
@@ -28,18 +29,35 @@ _LONGEST_LINE = KiB
 _log = logging.getLogger("aiocontainer")
 
 
-async def scan(source: Input, rules: Rules) -> Offsets:
-    """The bounds of all records, from reading them."""
-    bounds = [np.zeros(1, np.int64)]
+class Marks:
+    """The offset of every `stride`-th record. The stride doubles whenever there are more than `most`."""
+
+    def __init__(self, most: float = math.inf) -> None:
+        self.count, self.end, self.stride, self._most = 0, 0, 1, most
+        self._parts: list[Offsets] = []
+
+    def add(self, bounds: Offsets) -> None:
+        self._parts.append(bounds[:-1][-self.count % self.stride :: self.stride].copy())
+        self.count, self.end = self.count + len(bounds) - 1, int(bounds[-1])
+        while self.count > self._most * self.stride:
+            self._parts, self.stride = [np.concatenate(self._parts)[::2]], 2 * self.stride
+
+    def bounds(self) -> Offsets:
+        return np.concatenate([*self._parts, [self.end]])
+
+
+async def scan(source: Input, rules: Rules, most: float = math.inf) -> Marks:
+    """Where the records are, from reading them."""
+    marks = Marks(most)
     async with aclosing(blocks_of(source, rules)) as blocks:
         while block := await blocks.next():
-            bounds.append(block.bounds[1:] + block.offset)
-    return await in_thread(np.concatenate, bounds)
+            marks.add(block.bounds + block.offset)
+    return marks
 
 
-async def read_index(session: Session, location: SourceLike, size: int | None) -> Offsets:
-    """The bounds that an index gives. They must leave no gap, and end at `size` if that is known."""
-    bounds, rest = [np.zeros(1, np.int64)], b""
+async def read_index(session: Session, location: SourceLike, size: int | None, most: float = math.inf) -> Marks:
+    """The records that an index lists. They must leave no gap, and end at `size` if that is known."""
+    marks, rest = Marks(most), b""
     async with (
         aclosing(await session.open_as_it_is(location, Probe(True))) as source,
         aclosing(Sequential(source, largest=512 * KiB)) as chunks,
@@ -49,10 +67,10 @@ async def read_index(session: Session, location: SourceLike, size: int | None) -
             if len(rest) > _LONGEST_LINE:
                 raise FormatError("this is not a TFRecord index: a line is too long", source=source.name)
             if lines.strip():
-                bounds.append(await in_thread(_parse, lines, int(bounds[-1][-1]), source.name))
-    if size not in (None, end := bounds[-1][-1]):
+                marks.add(await in_thread(_parse, lines, marks.end, source.name))
+    if size not in (None, end := marks.end):
         raise FormatError(f"the index is stale: it covers {end} bytes, and its file has {size}", source=source.name)
-    return await in_thread(np.concatenate, bounds)
+    return marks
 
 
 def _parse(lines: bytes, start: int, name: str) -> Offsets:
@@ -65,7 +83,7 @@ def _parse(lines: bytes, start: int, name: str) -> Offsets:
     if len(wrong):
         line = f"{offsets[wrong[0]]} {sizes[wrong[0]]}"
         raise FormatError(f"the index's line {line!r} is not a record that follows the one before it", source=name)
-    return ends
+    return np.append(start, ends)
 
 
 def beside(location: str) -> list[str]:
@@ -76,10 +94,10 @@ def beside(location: str) -> list[str]:
     return [each + suffix + query for each in stems for suffix in SUFFIXES]
 
 
-async def find_index(session: Session, location: str, size: int) -> Offsets | None:
+async def find_index(session: Session, location: str, size: int, most: float = math.inf) -> Marks | None:
     for candidate in beside(location):
         try:
-            return await read_index(session, candidate, size)
+            return await read_index(session, candidate, size, most)
         except StorageError:  # without the right to list, a missing object is reported as forbidden
             continue
         except ContainerError as error:

@@ -1,7 +1,6 @@
 """Reads the records of one TFRecord file."""
 
 import asyncio
-import logging
 import operator
 import time
 from collections import deque
@@ -30,20 +29,9 @@ from .stream import BlockStream, Cursor, is_compressed
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
 _READ_AT_ONCE = 64 * MiB
 
-_log = logging.getLogger("aiocontainer")
-
 
 class _UnknownLengthError(UsageError, TypeError):
     """A `TypeError`, so that `list(reader)` goes on without a length."""
-
-
-def damage_reporter(found: list[Damage]) -> Callable[[Damage], None]:
-    def report(damage: Damage) -> None:
-        found.append(damage)
-        error = ContainerError(damage.reason, source=damage.source, offset=damage.offset)
-        _log.warning("skipped %d damaged bytes: %s", damage.size, error)
-
-    return report
 
 
 class TFRecordReader(Handle):
@@ -83,7 +71,7 @@ class TFRecordReader(Handle):
         self._src, self._follow, self._live, self._index = src, follow, live or bool(follow), index
         self._buffer_size = buffer_size
         self._strict = Rules(max_record_size)
-        self._rules = replace(self._strict, on_damage=damage_reporter(self.damage) if skip_damaged else None)
+        self._rules = replace(self._strict, on_damage=self._note_damage if skip_damaged else None)
         self._source: Input | ForwardSource | None = None
         self._stream: BlockStream[list[bytes]] | None = None
         self._cursor: Cursor | None = None
@@ -158,7 +146,8 @@ class TFRecordReader(Handle):
 
     async def write_index(self, dest: Destination, *, overwrite: bool = True) -> int:
         """Scan the file and write its index in DALI's format. Return the number of records."""
-        self._bounds = await indexes.scan((await self._random_access()).source, self._strict)
+        marks = await indexes.scan((await self._random_access()).source, self._strict)
+        self._bounds = await in_thread(marks.bounds)
         await indexes.write_index(self._session, dest, self._bounds, WriteMode(overwrite))
         return len(self)
 
@@ -209,6 +198,10 @@ class TFRecordReader(Handle):
                 self.ready += records
             return bool(self.ready)
 
+    def _note_damage(self, damage: Damage) -> None:
+        self.damage.append(damage)
+        damage.log()
+
     def _pauses(self, source: Input | ForwardSource) -> Callable[[], float | None] | None:
         if not self._follow or isinstance(source, ForwardSource):
             return None
@@ -245,16 +238,18 @@ class TFRecordReader(Handle):
             return self._cursor
 
     async def _all_bounds(self) -> Offsets:
-        cursor, text = await self._random_access(), as_text(self._src)
+        cursor = await self._random_access()
         async with self._seeking:
-            size = None if cursor.compressed else cursor.source.size
-            if self._bounds is None and not isinstance(self._index, bool):
-                self._bounds = await indexes.read_index(self._session, self._index, size)
-            if self._bounds is None and text and size:
-                self._bounds = await indexes.find_index(self._session, text, size)
             if self._bounds is None:
-                self._bounds = await indexes.scan(cursor.source, self._strict)
+                self._bounds = await in_thread((await self._marks(cursor)).bounds)
             return self._bounds
+
+    async def _marks(self, cursor: Cursor) -> indexes.Marks:
+        text, size = as_text(self._src), None if cursor.compressed else cursor.source.size
+        if not isinstance(self._index, bool):
+            return await indexes.read_index(self._session, self._index, size)
+        found = await indexes.find_index(self._session, text, size) if text and size else None
+        return found or await indexes.scan(cursor.source, self._strict)
 
     async def _close_cursor(self) -> None:
         if self._cursor:

@@ -1,5 +1,6 @@
 """Turns the bytes of a file, in chunks of any size, into blocks of checked records. No I/O."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +29,10 @@ class Damage(NamedTuple):
     offset: int
     size: int
     reason: str
+
+    def log(self) -> None:
+        error = FormatError(self.reason, source=self.source, offset=self.offset)
+        logging.getLogger("aiocontainer").warning("skipped %d damaged bytes: %s", self.size, error)
 
 
 @dataclass(frozen=True)

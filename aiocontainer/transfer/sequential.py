@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import SourceChangedError, TruncatedError
 from ..runtime.buffers import ByteArray
-from ..runtime.limits import Lane, MiB
+from ..runtime.limits import Lane, Limits, MiB
 from ..storage.base import ForwardSource
 from .ahead import Job, ReadAhead
 from .input import Input
@@ -32,6 +32,11 @@ class Chunk(NamedTuple):
     @property
     def data(self) -> ByteArray:
         return self.buffer[self.start :]
+
+
+def chunk_size(limits: Limits, depth: int) -> int:
+    """For reading ahead by `depth` chunks."""
+    return max(MiB, min(_BLOCK, limits.memory // (2 * depth)))
 
 
 class Sequential:
@@ -58,7 +63,7 @@ class Sequential:
         source = self._source
         if isinstance(source, Input) and self._ahead is None and self._offset < source.size:
             depth = self._depth or source.width
-            largest = self._largest or max(MiB, min(_BLOCK, source.limits.memory // (2 * depth)))
+            largest = self._largest or chunk_size(source.limits, depth)
             self._end = source.size
             self._ahead = ReadAhead(self._jobs(source, largest), source.limits, depth)
             self._ahead.start()
@@ -107,11 +112,11 @@ class Sequential:
         offset, size = self._offset, self._first
         while offset < self._end:
             size = min(size, largest, self._end - offset)
-            yield size, partial(_read, source, offset, size)
+            yield size, partial(read_chunk, source, offset, size)
             offset, size = offset + size, 2 * size
 
 
-async def _read(source: Input, offset: int, size: int, lane: Lane) -> Chunk:
+async def read_chunk(source: Input, offset: int, size: int, lane: Lane) -> Chunk:
     chunk = Chunk.empty(size)
     await source.fetch([Span(offset, size, chunk.data.data)], checksum=False, lane=lane, whole=_BLOCK)
     return chunk

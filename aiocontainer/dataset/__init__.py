@@ -1,0 +1,1 @@
+"""Batches from many TFRecord files, shared among ranks, in an order that can be resumed."""

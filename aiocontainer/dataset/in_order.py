@@ -1,0 +1,62 @@
+"""Reads all files from start to end, which needs no counts."""
+
+from collections.abc import AsyncGenerator, Iterator
+from functools import partial
+
+from ..errors import UsageError
+from ..runtime.limits import Lane, MiB
+from ..runtime.tasks import in_thread
+from ..tfrecord.layout import FOOTER, HEADER
+from ..tfrecord.scanner import Block, Rules, Scanner
+from ..transfer.ahead import Job, ReadAhead
+from ..transfer.sequential import Chunk, chunk_size, read_chunk
+from .corpus import Corpus
+from .files import DataFile, OpenFiles
+from .position import Place
+from .rows import Origin, Rows
+
+
+async def rows_in_order(corpus: Corpus, files: OpenFiles, rules: Rules, at: Place) -> AsyncGenerator[Rows, None]:
+    """One read-ahead spans the files, so there is no pause between them."""
+    if at.file >= len(corpus.files):
+        raise UsageError("the position lies outside the data")
+    depth, limits = corpus.width(files), files.session.limits
+    # A compressed file is inflated again up to the position.
+    first = Place(at.file) if corpus.files[at.file].compressed else at
+    starts = [first, *map(Place, range(at.file + 1, len(corpus.files)))]
+
+    def jobs() -> Iterator[Job[Chunk]]:
+        size, largest = MiB, chunk_size(limits, depth)
+        for number, offset, _ in starts:
+            file = corpus.files[number]
+            while offset < file.size:
+                taken = min(size, file.size - offset)
+                yield taken, partial(_read, files, file, offset, taken)
+                offset, size = offset + taken, min(2 * size, largest)
+
+    async with ReadAhead(jobs(), limits, depth) as chunks:
+        for number, offset, record in starts:
+            file, at_end = corpus.files[number], False
+            scanner = Scanner(file.name, rules, offset, record)
+            scan = scanner.next_block
+            while not at_end:
+                if at_end := offset >= file.size:
+                    scan = partial(scanner.last_block, False)
+                else:
+                    scanner.feed(chunk := await anext(chunks))
+                    offset += len(chunk.data)
+                while block := await in_thread(scan) if scanner.is_heavy else scan():
+                    if number > at.file or block.end > at.offset:
+                        yield _rows(number, block, at.offset if number == at.file else 0)
+
+
+async def _read(files: OpenFiles, file: DataFile, offset: int, size: int, lane: Lane) -> Chunk:
+    async with files.use(file) as cursor:
+        return await read_chunk(cursor.source, offset, size, lane)
+
+
+def _rows(number: int, block: Block, offset: int) -> Rows:
+    starts = block.bounds[:-1] + HEADER
+    origin = Origin([(0, Place(number, block.offset, block.first or 0), starts)])
+    rows = Rows(block.data, starts, block.bounds[1:] - FOOTER, origin)
+    return rows.part(int(block.bounds.searchsorted(offset - block.offset)))
