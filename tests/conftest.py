@@ -27,6 +27,12 @@ os.environ.update(
 )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_terminal_summary(terminalreporter):
     server = "SeaweedFS" if shutil.which("weed") else "moto, a stand-in, because `weed` is not on PATH"
     terminalreporter.write_line(f"S3 server: {server}")

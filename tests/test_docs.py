@@ -46,3 +46,19 @@ def test_the_demo(run, arguments):
 @pytest.mark.hub
 def test_gpt2_through_s3(run):
     assert run(ROOT / "examples/gpt2_to_s3.py", "bucket").count("all 160 tensors are identical") == 3
+
+
+def test_jpeg_augmentation_resumes(run):
+    assert "the 8 batches after resuming are identical" in run(ROOT / "examples/augment_jpegs.py")
+
+
+def test_training_that_is_killed_ends_with_the_same_weights(run, s3, key):
+    script, environment = ROOT / "examples/train_and_resume.py", os.environ | {"AWS_ENDPOINT_URL": s3.url}
+    command = [sys.executable, script, f"s3://bucket/{key}/killed"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as training:
+        assert any(line.startswith("saved step 160") for line in training.stdout)
+        training.kill()
+    resumed, unbroken = run(*command[1:]).splitlines(), run(script, f"s3://bucket/{key}/unbroken").splitlines()
+    assert 160 <= int(resumed[0].removeprefix("resumed at step ")) < 380
+    assert resumed[-1] == unbroken[-1]
+    assert unbroken[-1].startswith("after 384 steps")

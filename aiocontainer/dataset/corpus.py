@@ -16,8 +16,8 @@ _COUNTED_AT_ONCE = 8
 
 
 class Corpus:
-    def __init__(self, patterns: list[str]) -> None:
-        self._patterns = patterns
+    def __init__(self, patterns: list[str], window_bytes: int) -> None:
+        self._patterns, self._window_bytes = patterns, window_bytes
         self.files: list[DataFile] = []
         #: Digests of the files' sizes and first bytes, and of their last bytes. A copy elsewhere has the same.
         self.fingerprint: list[str] = []
@@ -47,7 +47,7 @@ class Corpus:
         await self.look(files)
         if self.blocks is None:
             total, first = sum(file.size for file in self.files), int(phase * len(self.files))
-            block_bytes = max(1, min(counts.BLOCK_BYTES, total // counts.FEWEST_BLOCKS))
+            block_bytes = counts.block_size(total, self._window_bytes)
 
             async def count(file: DataFile) -> counts.Counts:
                 return (await counts.count(files, file, rules)).thinned(block_bytes)

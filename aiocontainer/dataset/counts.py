@@ -21,7 +21,8 @@ from ..tfrecord.scanner import Damage, Rules
 from .files import DataFile, OpenFiles
 
 # These decide the shuffled order, so saved positions depend on them.
-FEWEST_BLOCKS, BLOCK_BYTES = 2048, 512 * KiB
+_BLOCKS, _FEWEST_BLOCKS = 1024, 128
+_BLOCK_BYTES, _WORTH_A_REQUEST = 512 * KiB, 4 * KiB
 _USUAL_INFLATION = 8
 
 _log = logging.getLogger("aiocontainer")
@@ -42,11 +43,17 @@ class Counts(NamedTuple):
         return self._replace(stride=step * self.stride, bounds=np.append(self.bounds[:-1:step], self.bounds[-1]))
 
 
+def block_size(total: int, window_bytes: int) -> int:
+    """Blocks have from this many bytes to twice as many: large to be read fast, and many to mix well."""
+    wanted = min(_BLOCK_BYTES, total // _BLOCKS, window_bytes // _FEWEST_BLOCKS)
+    return max(1, wanted, min(_WORTH_A_REQUEST, total // _FEWEST_BLOCKS))
+
+
 async def count(files: OpenFiles, file: DataFile, rules: Rules) -> Counts:
     path = _cache_path(file, rules)
     if found := await in_thread(_load, path):
         return found
-    most = max(FEWEST_BLOCKS, file.size * (_USUAL_INFLATION if file.compressed else 1) // BLOCK_BYTES)
+    most = max(_BLOCKS, file.size * (_USUAL_INFLATION if file.compressed else 1) // _BLOCK_BYTES)
     marks, damage = None, list[Damage]()
     # An index knows nothing of damage, and only a plain file's size shows that it is whole.
     if file.size and not file.compressed and not rules.on_damage:

@@ -83,7 +83,7 @@ class Dataset:
             limits,
             storage_options,
         )
-        self._corpus, self._remainder = Corpus(as_patterns(sources)), remainder
+        self._corpus, self._remainder = Corpus(as_patterns(sources), self._settings.shuffle_bytes), remainder
         self._rank = None if rank is None else _at_least(0, "rank", rank)
         self._world_size = None if world_size is None else _at_least(1, "world_size", world_size)
         self._parents_group: tuple[int, int] | None = None

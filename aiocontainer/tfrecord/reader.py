@@ -185,7 +185,8 @@ class TFRecordReader(Handle):
             source = self._usable_source()
             if self._stream is None:
                 chunks = Sequential(source, largest=self._buffer_size)
-                self._stream = BlockStream(chunks, Scanner(source.name, self._rules), Block.records, live=self._live)
+                live = self._live or (isinstance(source, Input) and source.grown)
+                self._stream = BlockStream(chunks, Scanner(source.name, self._rules), Block.records, live=live)
             while len(self.ready) < wanted:
                 try:
                     records = await self._stream.next(growing=True, follow=self._pauses(source))

@@ -73,7 +73,7 @@ class ShardedTFRecordWriter(RecordWriter):
         while len(bounds) > 1:
             file = await self._current()
             fitting = int(bounds.searchsorted(bounds[0] + self._max_bytes - file.size, "right")) - 1
-            count = max(min(fitting, self._max_records - file.count), not file.count)
+            count = max(min(fitting, self._max_records - file.count), 0 if file.count else 1)
             if count > 0:
                 part = pieces if len(pieces) > 1 else [pieces[0][bounds[0] : bounds[count]]]
                 await file.write(Framed(part, bounds[: count + 1]))

@@ -144,7 +144,7 @@ class Cursor:
             self._reached = start = 0 if self.compressed else offset
             chunks = Sequential(self.source, start, first=16 * KiB, largest=MiB if self.compressed else None, depth=2)
             scanner = Scanner(self.source.name, self._rules, start, None if start else 0)
-            self._stream = BlockStream(chunks, scanner, as_it_is, live=self._live)
+            self._stream = BlockStream(chunks, scanner, as_it_is, live=self._live or self.source.grown)
         while self._block is None or self._block.end <= offset:
             if (found := await self._stream.next(growing=self.source.growing)) is None:
                 return None

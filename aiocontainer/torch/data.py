@@ -183,6 +183,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             A `Dataset` has threads of its own, so workers help only with a `map` that holds the GIL.
     """
 
+    _epoch: int
+    #: As JSON: the latest position, and one that was loaded and has not been moved on from.
+    _position: str
+    _resume: str | None
+
     def __init__(self, dataset: Dataset, *, resume: Mapping[str, Any] | None = None, **options: Any) -> None:
         if taken := options.keys() & {"batch_size", "shuffle", "drop_last", "sampler", "batch_sampler", "collate_fn"}:
             raise UsageError(f"the Dataset makes the batches, so {min(taken)}= does not apply; see its arguments")
@@ -191,6 +196,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._source = _WithPositions(dataset)
         if options.get("num_workers") and not options.get("pin_memory"):
             self._source.smallest = _WORTH_SHARING
+        # Each pass draws its workers' seed. From the global generator, that would shift a resumed run's dropout.
+        options.setdefault("generator", torch.Generator().manual_seed(torch.initial_seed()))
         super().__init__(self._source, batch_size=None, collate_fn=_as_it_is, **options)
         self.load_state_dict(
             {"epoch": Position.parse(resume).epoch if resume else 0, "position": json.dumps(resume and dict(resume))}
@@ -216,8 +223,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return {"epoch": self._epoch, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._epoch: int = state["epoch"]
-        self._position: str = state["position"]
+        self._epoch, self._position = state["epoch"], state["position"]
         self._resume = None if self._position == "null" else self._position
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]

@@ -31,6 +31,8 @@ class Input:
     def __init__(self, source: RangeSource, limits: Limits) -> None:
         self.name, self.size, self.limits = source.name, source.size, limits
         self.version, self.growing = source.version, source.growing
+        #: Whether it has been seen to grow, which shows that it is still being written.
+        self.grown = False
         #: Buffers larger than this are filled by several requests. By default it follows the job's size.
         self.split_above: int | None = None
         #: Where staged bytes wait, if not in ordinary memory.
@@ -64,6 +66,7 @@ class Input:
         """Take note of what was added to a growing source."""
         self._check_open()
         await self._sources[0].refresh(follow)
+        self.grown |= self._sources[0].size > self.size
         self.size = self._sources[0].size
 
     async def read(self, offset: int, size: int) -> bytearray:
