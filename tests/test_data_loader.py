@@ -200,4 +200,4 @@ def test_the_rank_of_a_jax_process():
         dataset = ac.Dataset("unread")
         print(json.dumps([dataset.rank, dataset.world_size]), flush=True)
     """
-    assert on_two_processes(code, str(*free_ports(1))) == [[0, 2], [1, 2]]
+    assert on_two_processes(code, str(free_ports(1))) == [[0, 2], [1, 2]]

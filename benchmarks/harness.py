@@ -1,0 +1,84 @@
+"""What every benchmark shares: fresh processes, contenders that take turns, and the slow link."""
+
+import os
+import statistics
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+
+
+@contextmanager
+def slow_link(folder):
+    """Yields the environment in which every client talks to it, and to nothing else."""
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.slow_link", folder], stdout=subprocess.PIPE) as server:
+        try:
+            yield {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "PYTHONDONT"))} | {
+                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{int(server.stdout.readline())}",
+                "AWS_ACCESS_KEY_ID": "bench",
+                "AWS_SECRET_ACCESS_KEY": "benchsecret",
+                "AWS_REGION": "us-east-1",
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_CONFIG_FILE": os.devnull,
+                "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+                "AWS_EC2_METADATA_DISABLED": "true",
+                "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
+                "BENCH_DATA": str(folder),
+                "XDG_CACHE_HOME": str(folder / "cache"),
+            }
+        finally:
+            server.kill()
+
+
+def measure(environment, *arguments, python=sys.executable):
+    """The numbers on the last line that a fresh process prints."""
+    command = [python, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return [float(number) for number in done.stdout.splitlines()[-1].split()]
+
+
+def header(unit):
+    print(f"\n| Work | Contender | Seconds | {unit} | Our lead: median (range) |\n|---|---|---|---|---|")
+
+
+def compare(title, contenders, rounds, work, run):
+    """`run(contender)` gives seconds. A lead is a contender's time over the first one's in the same round."""
+    seconds, order = {contender: [] for contender in contenders}, list(contenders)
+    ours = seconds[order[0]]
+    for _ in range(rounds):
+        for contender in order:
+            seconds[contender].append(run(contender))
+        order.append(order.pop(0))
+    for index, (contender, times) in enumerate(seconds.items()):
+        ratios, median = np.divide(times, ours), statistics.median(times)
+        lead = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if index else ""
+        speed = f"{work / median:.2f}" if work < 100 * median else f"{work / median:,.0f}"
+        print(f"| {'' if index else title} | {contender} | {median:.4f} | {speed} | {lead} |", flush=True)
+
+
+def wake_memory(size):
+    """Touch and free this much memory, just before anybody's timed run.
+
+    A VM that hands idle pages back to its host takes up to 40 times as long over a page's first use. That
+    falls on whoever happens to get such pages, and would drown all else. BENCH_COLD_MEMORY=1 leaves it in.
+    """
+    if not os.environ.get("BENCH_COLD_MEMORY"):
+        np.empty(max(size, 1 << 30), np.uint8)[::4096] = 1
+
+
+def cache(path):
+    with open(path, "rb", buffering=0) as file:
+        while file.read(1 << 20):
+            pass
+
+
+def memory(field):
+    """`VmRSS` or `VmHWM` of this process, in bytes."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])

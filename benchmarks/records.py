@@ -1,0 +1,164 @@
+"""TFRecord and datasets: `python -m benchmarks.records [--rounds N] [ROW ...]`. See docs/benchmarks.md."""
+
+import argparse
+import gc
+import os
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from . import harness, record_data
+from . import record_contenders as contenders
+from .record_data import KINDS
+
+TITLES = {
+    "scalars": "40 scalar features",
+    "tokens": "1,024 tokens",
+    "images": "110 KB images",
+    "tiny": "20-byte records",
+    "sparse": "200 sparse features in changing order",
+}
+MAIN = ["scalars", "tokens", "images"]
+REMOTE = "slow link"
+
+
+class Row(NamedTuple):
+    title: str
+    kind: str
+    contenders: dict
+    form: str = "plain"
+    decode: bool = True
+    #: Of the kind's records, the part that the work covers.
+    part: float = 1
+
+
+def _rows(kind):
+    title, ours, tf = TITLES[kind], {"aiocontainer": contenders.dataset_async}, {"tf.data": contenders.tf_data}
+    package = {"tfrecord": contenders.tfrecord_package}
+    raw = {"aiocontainer": contenders.reader_async}
+    others = {
+        "blocking": contenders.dataset_blocking,
+        "DataLoader": contenders.data_loader,
+        "DataLoader, 2 workers": partial(contenders.data_loader, workers=2),
+    }
+    singly = {
+        "`async for`, singly": partial(contenders.reader_async, singly=True),
+        "`for`, singly": contenders.reader_blocking,
+    }
+    link = {
+        f"aiocontainer, {REMOTE}": contenders.dataset_async,
+        "aiocontainer, local": contenders.dataset_async,
+        f"bare download, {REMOTE}": contenders.bare_download,
+    }
+    writers = {
+        "aiocontainer, no sync": contenders.write_ours,
+        "singly, no sync": partial(contenders.write_ours, singly=True),
+        "with sync": partial(contenders.write_ours, durable=True),
+        "tf.io.TFRecordWriter, no sync": contenders.write_tf,
+    }
+    encoders = {"aiocontainer": contenders.columns_ours, "building Examples": contenders.columns_tf}
+    rows = {
+        "decode": Row(f"Decode {title}", kind, ours | others | tf | (package if kind == "images" else {})),
+        "raw": Row(f"Raw records, {title}", kind, raw | singly | tf | package, decode=False),
+    }
+    if kind in MAIN:
+        rows["shuffle"] = Row(f"Shuffle and decode {title}", kind, ours | tf, "shards")
+        rows["remote"] = Row(f"Decode {title}, {REMOTE}", kind, link)
+        rows["write"] = Row(f"`write_many`, {title}", kind, writers)
+    if kind in ("scalars", "tokens"):
+        rows["gzip"] = Row(f"GZIP, raw records, {title}", kind, raw | tf, "gzip", decode=False)
+        rows["columns"] = Row(f"`write_columns`, {title}", kind, encoders, part=1 / 20)
+    if kind == "tokens":
+        rows["remote-shuffle"] = Row(f"Shuffle and decode {title}, {REMOTE}", kind, link, "shards")
+    return {f"{name}-{kind}": row for name, row in rows.items()}
+
+
+ROWS = {name: row for kind in KINDS for name, row in _rows(kind).items()}
+
+
+def trial(name, contender):
+    """Everybody first handles a small file, untimed, which loads lazy imports."""
+    row, folder = ROWS[name], Path(os.environ["BENCH_DATA"])
+    for form in f"{row.form}-small", row.form:
+        paths = record_data.files_of(folder, row.kind, form)
+        files = [f"s3://bucket/{path.name}" if REMOTE in contender else str(path) for path in paths]
+        job = contenders.Job(row.kind, files, row.decode, row.form == "shards", row.form == "gzip")
+        work = row.contenders[contender](job)
+        for path in paths:
+            harness.cache(path)
+        gc.collect()
+        harness.wake_memory(0)
+        start = time.perf_counter()
+        count = work()
+        seconds = time.perf_counter() - start
+        (folder / "written.tfrecord").unlink(missing_ok=True)
+    assert count in (None, KINDS[row.kind].records * row.part), count
+    print(seconds)
+
+
+def footprint(shuffle, copies):
+    """Seconds since the epoch at the first batch, and the peak memory after a whole pass."""
+    import aiocontainer as ac
+
+    files = record_data.files_of(Path(os.environ["BENCH_DATA"]), "tokens", "shards") * int(copies)
+    with ac.Dataset(
+        files, record_data.features_of("tokens"), batch_size=256, shuffle=shuffle == "True"
+    ).open() as batches:
+        next(batches)
+        first = time.time()
+        for _ in batches:
+            pass
+    print(first, harness.memory("VmHWM"))
+
+
+def footprints(environment):
+    print(
+        "\n| Decode tokens | Seconds from process start to the first batch | Peak MiB of the process |\n|---|---|---|"
+    )
+    for shuffle, copies in (False, 1), (False, 10), (True, 1), (True, 10):
+        runs = [
+            (time.time(), *harness.measure(environment, "-m", __spec__.name, "--footprint", shuffle, copies))
+            for _ in range(3)
+        ]
+        first, peak = statistics.median(run[1] - run[0] for run in runs), statistics.median(run[2] for run in runs)
+        print(f"| {'shuffled' if shuffle else 'in order'}, {0.82 * copies:.1f} GB | {first:.2f} | {peak / 2**20:.0f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)}, footprint")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", type=Path, help="a folder in which to keep the inputs between runs")
+    arguments = parser.parse_args()
+    names = arguments.rows or [*ROWS, "footprint"]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (arguments.data or Path(temporary)).resolve()
+        folder.mkdir(exist_ok=True)
+        with harness.slow_link(folder) as environment:
+            harness.header("Thousand records/s")
+            for name in names:
+                row = ROWS["shuffle-tokens" if name == "footprint" else name]
+                for form in row.form, f"{row.form}-small":
+                    record_data.write(folder, row.kind, form)
+                if name == "footprint":
+                    footprints(environment)
+                    continue
+
+                def run(contender, name=name):
+                    return harness.measure(environment, "-m", __spec__.name, "--trial", name, contender)[0]
+
+                if row.form == "shards":  # the one scan that counts the records is not timed
+                    for contender in list(row.contenders)[:2]:
+                        run(contender)
+                harness.compare(
+                    row.title, row.contenders, arguments.rounds, KINDS[row.kind].records * row.part / 1e3, run
+                )
+
+
+if __name__ == "__main__":
+    command = {"--trial": trial, "--footprint": footprint}.get(sys.argv[1] if sys.argv[1:] else "")
+    command(*sys.argv[2:]) if command else main()
