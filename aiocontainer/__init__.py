@@ -1,6 +1,6 @@
 """Stream ML checkpoints between numpy buffers and files, HTTP and object storage, asynchronously."""
 
-from . import blocking
+from . import blocking, caffe2
 from .archive.reader import ArchiveReader
 from .archive.writer import ArchiveWriter
 from .checkpoint.background import PendingSave, save_in_background, wait_for_saves
@@ -23,6 +23,8 @@ from .errors import (
     TruncatedError,
     UsageError,
 )
+from .keyed.reader import KeyedReader
+from .keyed.writer import KeyedWriter
 from .runtime.limits import Limits
 from .storage.base import Sink, Source
 from .tfrecord.examples import decode_example, decode_examples, decode_sequence_example, encode_example, infer_features
@@ -45,6 +47,8 @@ __all__ = [
     "Dataset",
     "Fixed",
     "FormatError",
+    "KeyedReader",
+    "KeyedWriter",
     "LimitError",
     "Limits",
     "LoadReport",
@@ -63,6 +67,7 @@ __all__ = [
     "TruncatedError",
     "UsageError",
     "blocking",
+    "caffe2",
     "decode_example",
     "decode_examples",
     "decode_sequence_example",

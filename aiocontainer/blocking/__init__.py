@@ -5,6 +5,7 @@ notebook. Ctrl-C cancels a call and waits for its clean-up. Callbacks are called
 """
 
 from ..dataset.dataset import Dataset
+from . import caffe2
 from .archive import ArchiveReader, ArchiveWriter
 from .checkpoint import (
     Checkpoint,
@@ -16,6 +17,7 @@ from .checkpoint import (
     save_in_background,
     wait_for_saves,
 )
+from .keyed import KeyedReader, KeyedWriter
 from .tfrecord import ShardedTFRecordWriter, TFRecordReader, TFRecordWriter, infer_features
 
 __all__ = [
@@ -24,9 +26,12 @@ __all__ = [
     "Checkpoint",
     "Checkpoints",
     "Dataset",
+    "KeyedReader",
+    "KeyedWriter",
     "ShardedTFRecordWriter",
     "TFRecordReader",
     "TFRecordWriter",
+    "caffe2",
     "infer_features",
     "load",
     "load_into",

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypedDict
 
@@ -10,17 +10,19 @@ import numpy as np
 
 from ..archive.encoder import default_archive_name
 from ..arrays.payloads import is_torch_tensor
+from ..caffe2.encoding import can_save
 from ..errors import UsageError
 from ..runtime.limits import Limits
 from ..runtime.progress import ProgressCallback
 from ..storage.names import as_text, base_name, child, parent
-from .formats import safetensors, shards, torch_zip
+from .formats import caffe2, safetensors, shards, torch_zip
 from .formats.base import Draft
 from .nodes import CompoundTensor, Opaque
 from .tree import by_key, children, walk
 
-Format: TypeAlias = Literal["torch", "safetensors"]
+Format: TypeAlias = Literal["torch", "safetensors", "caffe2"]
 
+SUFFIXES: dict[Format, str] = {"torch": "pt", "safetensors": "safetensors", "caffe2": "minidb"}
 _INDEX = ".index.json"
 
 
@@ -57,13 +59,18 @@ def make_drafts(state: Any, dest: Any, options: SaveOptions) -> Drafts:
     format, metadata, max_shard_size = options.get("format"), options.get("metadata"), options.get("max_shard_size")
     alignment, keep_arrays = options.get("alignment", 64), options.get("keep_arrays", False)
     text = as_text(dest) or ""
-    if format not in (None, "torch", "safetensors"):
-        raise UsageError(f"format is 'torch' or 'safetensors', not {format!r}")
+    if format is not None and format not in SUFFIXES:
+        raise UsageError(f"format is 'torch', 'safetensors' or 'caffe2', not {format!r}")
     if format is None:
         name = text or getattr(dest, "name", None)
         name = name.lower().removesuffix(_INDEX) if isinstance(name, str) else ""
         a_folder = max_shard_size is not None and not text.endswith(_INDEX)
-        format = "safetensors" if name.endswith(".safetensors") or a_folder else "torch"
+        by_suffix = (format for format, suffix in SUFFIXES.items() if name.endswith(f".{suffix}"))
+        format = "safetensors" if a_folder else next(by_suffix, "torch")
+    if format == "caffe2":
+        if max_shard_size is not None or metadata is not None:
+            raise UsageError("a Caffe2 checkpoint is one file of blobs, with no max_shard_size= and no metadata=")
+        return Drafts(dest, caffe2.draft(_flatten(state, "a Caffe2 checkpoint", _is_blob)))
     if max_shard_size is not None:
         return _sharded(_flatten(state, "a sharded model"), text, format, metadata, max_shard_size, alignment)
     if format == "safetensors":
@@ -73,8 +80,13 @@ def make_drafts(state: Any, dest: Any, options: SaveOptions) -> Drafts:
     return Drafts(dest, torch_zip.draft(state, default_archive_name(dest), alignment, keep_arrays))
 
 
-def _flatten(state: Any, container: str) -> dict[str, Any]:
-    """The tensors by key, for a format that holds nothing else."""
+def _is_blob(node: Any) -> bool:
+    """A `str` or a numpy scalar would come back as something else."""
+    return can_save(node) and not isinstance(node, str | np.generic)
+
+
+def _flatten(state: Any, container: str, holds: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
+    """The tensors by key, for a format that takes nothing else but what it `holds`."""
     if not isinstance(state, Mapping | list | tuple):
         raise UsageError(f"{container} holds tensors by name, so the state must be a dict, not {type(state).__name__}")
     tensors = []
@@ -86,12 +98,12 @@ def _flatten(state: Any, container: str) -> dict[str, Any]:
             if not torch_tensors.dense_dtype(node):
                 raise UsageError(f"{container} cannot hold {key!r}, which is not a dense tensor with data")
             torch_tensors.check_allocated(node, repr(key))
-        elif type(node) not in (np.ndarray, np.memmap):
+        elif type(node) not in (np.ndarray, np.memmap) and not holds(node):
             if type(node) in (Opaque, CompoundTensor) or not any(True for _ in children(node) or ()):
                 kind = f"{'a' if children(node) is None or type(node) is Opaque else 'an empty'} {type(node).__name__}"
                 raise UsageError(
                     f"{container} holds only tensors, and {key!r} is {kind}; "
-                    "leave it out, pass it in metadata=, or save a single .pt file"
+                    "leave it out, pass it in a safetensors file's metadata=, or save a single .pt file"
                 )
             continue
         tensors.append((key, node))

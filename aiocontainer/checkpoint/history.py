@@ -14,11 +14,10 @@ from ..storage.store import Path
 from ..transfer.handle import Handle
 from ..transfer.session import Session
 from .background import PendingSave, start_save
-from .drafts import Format, SaveOptions
+from .drafts import SUFFIXES, Format, SaveOptions
 from .save import save
 
-_SUFFIXES = {"torch": "pt", "safetensors": "safetensors"}
-_NAME = re.compile(r"checkpoint-(\d{8}|[1-9]\d{8,})\.(pt|safetensors)", re.ASCII)
+_NAME = re.compile(rf"checkpoint-(\d{{8}}|[1-9]\d{{8,}})\.({'|'.join(SUFFIXES.values())})", re.ASCII)
 
 
 class Checkpoints(Handle):
@@ -30,7 +29,7 @@ class Checkpoints(Handle):
     Args:
         location: Any location that can be listed and written. A local folder is made if need be.
         keep: How many of the highest steps to keep; by default all. The step just saved is always kept.
-        format: `torch` or `safetensors`.
+        format: `torch`, `safetensors` or `caffe2`.
     """
 
     def __init__(
@@ -44,10 +43,10 @@ class Checkpoints(Handle):
     ) -> None:
         super().__init__(limits, storage_options)
         folder = as_text(location)
-        if folder is None or (keep is not None and keep < 1) or format not in _SUFFIXES:
-            raise UsageError("Checkpoints takes a path or URL, keep= of at least 1, and 'torch' or 'safetensors'")
+        if folder is None or (keep is not None and keep < 1) or format not in SUFFIXES:
+            raise UsageError("Checkpoints takes a path or URL, keep= of at least 1, and a format that save takes")
         self._folder = folder if scheme_of(folder) else os.path.abspath(folder)
-        self._keep, self._suffix, self._storage_options = keep, _SUFFIXES[format], storage_options
+        self._keep, self._suffix, self._storage_options = keep, SUFFIXES[format], storage_options
         self._pending: PendingSave | None = None
 
     async def save(self, step: SupportsIndex, state: Any, **options: Unpack[SaveOptions]) -> str:

@@ -32,7 +32,8 @@ async def save(state: Any, dest: Destination, **options: Unpack[SaveOptions]) ->
     Args:
         state: Whatever `torch.save` takes. numpy arrays are saved as tensors unless it also holds torch's.
         dest: A path, URL, binary file object, write callback or `Sink`.
-        format: `torch` or `safetensors`. By default the latter for that suffix and for sharded models.
+        format: `torch`, `safetensors` or `caffe2`. By default `safetensors` for that suffix and for sharded
+            models, and `caffe2` for `.minidb`.
         metadata: Strings for a safetensors header or a sharded model's index.
         max_shard_size: Bytes, or a size such as `5GB`. `dest` is then a folder, laid out for transformers.
         alignment: Of the storages in a torch file; 64 by default.

@@ -17,7 +17,7 @@ _KINDS = [
     (rb"\s*<(\?xml|Error>)", "an XML document, probably a server's error reply"),
     (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", "a checkpoint in torch's pre-1.6 stream format"),
     (rb"PK\x03\x04", "a ZIP archive, such as a torch checkpoint"),
-    (rb"PYTORCH1", "a file in PyTorch's 2018 preview container"),
+    (rb"PYTORCH1", "a file in PyTorch's 2018 preview container, which `KeyedReader` reads"),
     (
         rb".{257}ustar",
         "a tar archive, as in torch's earliest tar format; re-save it with torch, or unpack it",
@@ -33,9 +33,24 @@ _KINDS = [
 ]
 
 
+def first_minidb_value(head: bytes) -> bytes:
+    """As much as `head` has of the first value, if it starts as a minidb file with a key of text. Else nothing."""
+    key_size, size = (int.from_bytes(head[start : start + 4], "little", signed=True) for start in (0, 4))
+    if key_size <= 0 or size <= 0 or b"\0" in head[8 : 8 + key_size]:
+        return b""
+    return head[8 + key_size : 8 + key_size + size]
+
+
+def starts_minidb(head: bytes) -> bool:
+    """minidb has no magic. The values of checkpoints and data sets start with protobuf's field 1 or 2."""
+    return first_minidb_value(head).startswith((b"\x0a", b"\x12"))
+
+
 def describe(head: bytes) -> str | None:
     if starts_tfrecord(head):
         return "a TFRecord file"
+    if starts_minidb(head):
+        return "a Caffe2 minidb file, which `caffe2.MinidbReader` reads"
     return next((kind for pattern, kind in _KINDS if re.match(pattern, head, re.DOTALL)), None)
 
 

@@ -11,7 +11,7 @@ from ...storage.store import SourceLike
 from ...transfer.identify import explain_unreadable
 from ...transfer.input import Input
 from ...transfer.session import Session
-from . import safetensors, shards, torch_stream, torch_zip
+from . import caffe2, safetensors, shards, torch_stream, torch_zip
 from .base import Contents
 
 _HEAD = 256 * KiB
@@ -96,7 +96,7 @@ async def _read_file(source: Input, verify: bool) -> Contents | None:
     if not safetensors.starts(head) and (archive := await Archive.find(source, verify=verify)):
         return await torch_zip.read(archive)
     head = head or await _head(source)
-    for format in safetensors, torch_stream:
+    for format in safetensors, torch_stream, caffe2:
         if format.starts(head):
             contents: Contents = await format.read(source, head)
             return contents
