@@ -294,3 +294,17 @@ def test_the_blocking_twins_and_the_registry():
         twin.serialize_blob(Tag(1), "x")
     with pytest.raises(ac.UsageError, match="built in"):
         caffe2.register(Tag, "Tensor", serialize=bytes, deserialize=bytes)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
+async def test_long_runs_of_varints_of_any_lengths_agree_with_protobuf(dtype):
+    rng = np.random.default_rng(0)
+    for bits in 1, 7, 8, 14, 15, 21, 22, 28, 29, 63:
+        count = LONG + rng.integers(2000)
+        values = (rng.integers(0, 1 << bits, count) >> rng.integers(0, bits, count)).astype(dtype)
+        values[rng.integers(count // 2, count)] = np.iinfo(dtype).min
+        data = await serialize_blob(values, "test")
+        message = caffe2.BlobProto.FromString(data)
+        assert np.array_equal(getattr(message.tensor, NINE[dtype][1]), values)
+        assert message.SerializeToString() == data
+        assert_same(await deserialize_blob(data), values)

@@ -10,10 +10,11 @@ from ..runtime.buffers import ByteArray
 from .kernels import at, helper, kernel, load64
 
 LONGEST = 10
-_STRIDE = 64
+_STRIDE, _BATCH = 64, 1024
 _TOP_BITS, _LOW_BITS = at(0x8080808080808080), at(0x7F7F7F7F7F7F7F7F)
 _GATHER_TOP_BITS = at(0x0002040810204081)
 _signed: Any = np.int64
+_u32: Any = np.uint32
 _leading_zeros: Any = numbers.leading_zeros
 _trailing_zeros: Any = numbers.trailing_zeros
 
@@ -126,19 +127,77 @@ def write_run(out: ByteArray, position: int, values: NDArray[Any], start: int, e
 
 
 @kernel
-def unpack(data: ByteArray, out: NDArray[Any]) -> int:
-    """Decode all of `data` into `out`. Return how many values it holds, fitting or not, or -1 if malformed."""
-    return read_run(data, 0, len(data), out, 0, len(out))
-
-
-@kernel
 def packed_size(values: NDArray[Any]) -> int:
     return run_size(values, 0, len(values))
 
 
-@kernel
 def pack(values: NDArray[Any], out: ByteArray) -> int:
     """Encode integers into `out`. Return their size, or -1 if they do not fit."""
+    return _pack(values, out, np.empty(_BATCH // 2, np.uint64))
+
+
+def unpack(data: ByteArray, out: NDArray[Any]) -> int:
+    """Decode all of `data` into `out`. Return how many values it holds, fitting or not, or -1 if malformed."""
+    return _unpack(data, out, np.empty(_BATCH, np.uint32))
+
+
+# Short varints go a batch at a time through `words`. The arithmetic is then a loop of its own, which the compiler
+# vectorizes, and only the moves depend on each length. From the first long one on, a run takes the general way.
+
+
+@helper
+def _spread(value: Any) -> tuple[Any, Any]:
+    """The varint of a value below 2**21, and its length."""
+    two, three = at(value >= at(1 << 7)), at(value >= at(1 << 14))
+    word = value & at(0x7F) | value << at(1) & at(0x7F00) | value << at(2) & at(0x7F0000)
+    return word | two << at(7) | three << at(15), at(1) + two + three
+
+
+@kernel
+def _pack(values: NDArray[Any], out: ByteArray, words: NDArray[np.uint64]) -> int:
     if len(out) < LONGEST * len(values) and len(out) < run_size(values, 0, len(values)):
         return -1
-    return write_run(out, 0, values, 0, len(values))
+    position, start = 0, 0
+    while start + _BATCH + 8 <= len(values):  # the next values overwrite what is stored in excess
+        seen = at(0)
+        for pair in range(_BATCH // 2):
+            first, second = at(values[at(start + 2 * pair)]), at(values[at(start + 2 * pair + 1)])
+            seen |= first | second
+            low, low_size = _spread(first)
+            high, high_size = _spread(second)
+            words[at(pair)] = low | high << at(8) * low_size | (low_size + high_size) << at(56)
+        if seen >> at(21):
+            break
+        for pair in range(_BATCH // 2):
+            word = words[at(pair)]
+            for byte in range(8):
+                out[at(position) + at(byte)] = word >> at(8 * byte)
+            position += _signed(word >> at(56))
+        start += _BATCH
+    return write_run(out, position, values, start, len(values))
+
+
+@kernel
+def _unpack(data: ByteArray, out: NDArray[Any], words: NDArray[np.uint32]) -> int:
+    position, index = 0, 0
+    while position + _BATCH + 8 <= len(data) and index + _BATCH <= len(out):
+        after, count = position, 0
+        for base in range(position, position + _BATCH, _STRIDE):
+            ends = _last_bytes(data, base)
+            while ends:
+                words[at(count)] = load64(data, after)
+                after = base + _signed(_trailing_zeros(ends)) + 1
+                ends &= ends - at(1)
+                count += 1
+        long = _u32(0)
+        for each in range(count):
+            word = words[at(each)]
+            stops = _u32(~word & _u32(0x80808080))
+            long = _u32(long | _u32(stops == 0))
+            word = _u32(word & _u32(stops ^ _u32(stops - _u32(1))))
+            low = _u32(word & _u32(0x7F) | word >> _u32(1) & _u32(0x3F80))
+            out[at(index + each)] = _u32(low | word >> _u32(2) & _u32(0x1FC000) | word >> _u32(3) & _u32(0xFE00000))
+        if long or not count:
+            break
+        position, index = after, index + count
+    return read_run(data, position, len(data), out, index, len(out))
