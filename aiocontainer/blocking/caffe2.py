@@ -1,16 +1,12 @@
 """Twins of `aiocontainer.caffe2`. Its other names, such as `Tensor` and `register`, need none."""
 
-from collections import abc
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy.typing import NDArray
 
 from ..caffe2 import loading, minidb, saving
 from ..caffe2.framing import EntryInfo
-from ..transfer.windows import Batched
 from .forward import Attribute, Iterator, Twin, constructs, function_twin, method_twin
-
-T = TypeVar("T")
 
 
 class MinidbWriter(Twin):
@@ -32,22 +28,20 @@ class MinidbReader(Twin):
     @constructs(minidb.MinidbReader)
     def __init__(self) -> None: ...
 
+    name = Attribute[str]()
     read = method_twin(minidb.MinidbReader.read)
 
-    def __iter__(self) -> abc.Iterator[tuple[str, bytes]]:
+    def __iter__(self) -> Iterator[tuple[str, bytes]]:
         return self.cursor()
 
-    def cursor(self) -> abc.Iterator[tuple[str, bytes]]:
-        return self._items(self._inner.cursor())
+    def cursor(self) -> Iterator[tuple[str, bytes]]:
+        return Iterator(self._portal, self._inner.cursor())
 
-    def entries(self) -> abc.Iterator[EntryInfo]:
-        return self._items(self._inner.entries())
+    def entries(self) -> Iterator[EntryInfo]:
+        return Iterator(self._portal, self._inner.entries())
 
-    def examples(self) -> abc.Iterator[tuple[str, list[NDArray[Any]]]]:
-        return self._items(self._inner.examples())
-
-    def _items(self, inner: Batched[T]) -> abc.Iterator[T]:
-        return (item for batch in Iterator(self._portal, inner.batches) for item in batch)
+    def examples(self) -> Iterator[tuple[str, list[NDArray[Any]]]]:
+        return Iterator(self._portal, self._inner.examples())
 
 
 load = function_twin(loading.load)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable
 from typing import Self
 
+from ..errors import FormatError
 from ..keyed import reader, writer
 from ..runtime.buffers import Buffer, ByteArray
 from ..runtime.tasks import in_thread
@@ -34,6 +35,8 @@ class KeyedReader(Twin):
     @constructs(reader.KeyedReader)
     def __init__(self) -> None: ...
 
+    name = Attribute[str]()
+    damage = Attribute[FormatError | None]()
     cursor = Attribute[int]()
     has_next = Attribute[bool]()
     last_key = Attribute[int | None]()
@@ -52,7 +55,7 @@ class KeyedReader(Twin):
         return self
 
     def __next__(self) -> tuple[int, ByteArray]:
-        return self._inner.next_if_buffered() or next(Iterator(self._portal, self._inner))
+        return self._inner.take_ready() or next(Iterator(self._portal, self._inner))
 
 
 async def _from_thread(chunks: Iterable[Buffer]) -> AsyncIterator[Buffer]:

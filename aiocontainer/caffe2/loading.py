@@ -17,6 +17,7 @@ from ..storage.store import SourceLike
 from ..transfer.identify import HEAD, describe, starts_minidb
 from ..transfer.input import Input
 from ..transfer.session import Session
+from ..transfer.windows import Windows
 from . import wire
 from .assembly import Assembly, TensorParts
 from .blob import Blob
@@ -97,7 +98,7 @@ async def index(source: Input, assembly: Assembly) -> None:
     """Add a file's entries to `assembly`, and check that they make whole blobs."""
     await in_thread(wire.classes)
     try:
-        async with aclosing(walk(source, assembly.add_entry)) as batches:
+        async with aclosing(walk(Windows(source), assembly.add_entry)) as batches:
             async for _ in batches:
                 pass
     except FormatError as error:

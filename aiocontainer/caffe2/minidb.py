@@ -1,39 +1,41 @@
 """`MinidbReader` and `MinidbWriter`: the entries of a minidb file, whatever they hold."""
 
+import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from ..runtime.buffers import Buffer
+from ..errors import UsageError
+from ..runtime.buffers import Buffer, scratch
 from ..runtime.collector import build_in_thread
-from ..runtime.limits import Limits
-from ..runtime.tasks import in_thread
-from ..storage.base import WriteMode
+from ..runtime.limits import Limits, MiB
+from ..runtime.tasks import in_thread, shielded
+from ..storage.base import ForwardSource, Probe, WriteMode
 from ..storage.store import Destination, SourceLike
 from ..transfer.appender import Appender, byte_views
 from ..transfer.handle import Handle
 from ..transfer.input import Input
-from ..transfer.windows import Batched, Windows
+from ..transfer.plan import Span
+from ..transfer.windows import Batched, Stream, Walker, Windows
 from .datasets import decode_tensors
 from .framing import EntryInfo, Read, at_entry, header, parse_entry
 
 T = TypeVar("T")
 
+_CLOSED = "the reader is closed"
 
-def walk(source: Input, take: Callable[[EntryInfo, Read], T], *, heavy: bool = False) -> AsyncGenerator[list[T], None]:
-    """`take` of each entry, in batches. Only what it reads is fetched, and it is run again once that is there.
 
-    A `heavy` one always runs in a worker thread.
-    """
-    windows = Windows(source)
+def walk(walker: Walker, take: Callable[[EntryInfo, Read], T], *, heavy: bool = False) -> AsyncGenerator[list[T], None]:
+    """`take` of each entry, in batches. If it reads what has not been fetched, it is run again once that is there."""
 
     def step(offset: int) -> tuple[T, int]:
-        entry = parse_entry(windows.view, offset, source.size)
-        return take(entry, windows.view), entry.value_offset + entry.size
+        entry = parse_entry(walker.view, offset, walker.size)
+        return take(entry, walker.view), entry.value_offset + entry.size
 
-    return windows.walk(0, source.size, step, heavy=heavy)
+    return walker.walk(step, heavy=heavy)
 
 
 def _pair(entry: EntryInfo, read: Read) -> tuple[str, bytes]:
@@ -48,7 +50,8 @@ def _example(entry: EntryInfo, read: Read) -> tuple[str, list[NDArray[Any]]]:
 class MinidbReader(Handle):
     """Reads entries in the file's order: `async for key, value in reader`.
 
-    Each iteration starts from the first entry. Damage is raised after all the entries before it.
+    Each iteration starts from the first entry. Damage is raised after all the entries before it. A forward-only
+    source is read once as it arrives, unless `entries` or `read` comes first and has it copied to disk.
 
     Args:
         src: A path, URL, buffer, binary file object, async iterable of bytes or `Source`.
@@ -59,7 +62,10 @@ class MinidbReader(Handle):
     ) -> None:
         super().__init__(limits, storage_options)
         self._src = src
-        self._source: Input | None = None
+        self._source: Input | ForwardSource | None = None
+        self._walkers: set[Walker] = set()
+        self._turn = asyncio.Lock()
+        self._refusal: str | None = None
 
     @property
     def name(self) -> str:
@@ -70,25 +76,67 @@ class MinidbReader(Handle):
 
     def cursor(self) -> Batched[tuple[str, bytes]]:
         """Iterate over `(key, value)`."""
-        return Batched(walk(self._opened(self._source), _pair))
+        return Batched(self._walk(_pair))
 
     def entries(self) -> Batched[EntryInfo]:
         """Iterate over keys, sizes and offsets, passing over large values."""
-        return Batched(walk(self._opened(self._source), lambda entry, _: entry))
+        return Batched(self._walk(lambda entry, _: entry, skipping=True))
 
     def examples(self) -> Batched[tuple[str, list[NDArray[Any]]]]:
         """Iterate over `(key, arrays)` in a data set, whose values are `TensorProtos`."""
-        return Batched(walk(self._opened(self._source), _example, heavy=True))
+        return Batched(self._walk(_example, heavy=True))
 
     async def read(self, entry: EntryInfo) -> bytes:
         """The value of one of `entries`."""
-        return await in_thread(bytes, await self._opened(self._source).read(entry.value_offset, entry.size))
+        source, value = await self._seekable(), scratch(entry.size)
+        await source.fetch([Span(entry.value_offset, entry.size, value)], checksum=False)
+        return value.tobytes() if entry.size < MiB else await in_thread(value.tobytes)
+
+    async def _walk(
+        self, take: Callable[[EntryInfo, Read], T], *, skipping: bool = False, heavy: bool = False
+    ) -> AsyncGenerator[list[T], None]:
+        walker: Walker
+        if skipping:
+            walker = Windows(await self._seekable())
+        else:
+            async with self._turn:
+                walker = Stream(self._claim())
+        self._walkers.add(walker)
+        try:
+            async with aclosing(walk(walker, take, heavy=heavy)) as batches:
+                async for batch in batches:
+                    yield batch
+        finally:
+            self._walkers.discard(walker)
+
+    def _claim(self) -> Input | ForwardSource:
+        source = self._opened(self._source)
+        if self._refusal:
+            raise UsageError(self._refusal, source=source.name)
+        if isinstance(source, ForwardSource):
+            self._refusal = "this source can be read only once; call entries() first to have it copied to disk"
+        return source
+
+    async def _seekable(self) -> Input:
+        async with self._turn:
+            self._source = source = await self._session.seekable(self._claim())
+            if self._refusal == _CLOSED:
+                await source.aclose()
+                raise UsageError(_CLOSED, source=source.name)
+            self._refusal = None
+            return source
 
     async def _open(self) -> None:
-        self._source = await self._session.open(self._src, head_first=True)
+        self._source = await self._session.open_as_it_is(self._src, Probe(head_first=True))
 
     async def _finish(self, error: BaseException | None) -> None:
-        """Its iterators run no tasks, so closing the source ends them."""
+        self._refusal = _CLOSED
+        await shielded(self._close())
+
+    async def _close(self) -> None:
+        while self._walkers:
+            await self._walkers.pop().aclose()
+        await self._opened(self._source).aclose()
 
 
 class MinidbWriter(Appender):

@@ -50,21 +50,54 @@ def key_after(key: int, size: int) -> int:
     return key + 2 * BLOCK + size - size % BLOCK
 
 
+def check_header(head: bytearray) -> None:
+    if len(head) < BLOCK:
+        raise TruncatedError("the file ends inside its header", offset=len(head))
+    if (version := _PAIR.unpack_from(head)[1]) > _VERSION:
+        raise FormatError(f"the container version is {version}; versions up to {_VERSION} can be read", offset=8)
+
+
+def intact_size(key: int, block: memoryview, last_key: int, file_size: int) -> int | None:
+    """The size of the record at `key`, without trusting the file's end. `None` for a footer that is right."""
+    if len(block) < BLOCK:
+        raise TruncatedError("the file ends before its footer", offset=min(key, file_size))
+    tag, number = _PAIR.unpack_from(block)
+    left = file_size - key - BLOCK
+    if tag == _RECORD:
+        if number > left:
+            raise TruncatedError(f"the file ends {left} bytes into a record of {number}", offset=key)
+        return int(number)
+    if tag != _FOOTER:
+        raise FormatError(_not_a_record(tag), offset=key)
+    if number != last_key:
+        raise _wrong_footer(number, key)
+    if left:
+        raise FormatError(f"{left} bytes follow the footer", offset=key + BLOCK)
+    return None
+
+
+def _not_a_record(tag: int) -> str:
+    return f"no record starts here: the tag is {tag}, not {_RECORD}"
+
+
+def _wrong_footer(last_key: int, offset: int) -> FormatError:
+    return FormatError(f"the footer names the key {last_key}, which is not the last record's", offset=offset)
+
+
 @dataclass(frozen=True)
 class Bounds:
-    """What the two ends of a file say of its records."""
+    """Where the records of a file end."""
 
-    #: The footer's offset.
+    #: The offset after the last record's padding, where the footer belongs.
     end: int
     last_key: int
 
     @classmethod
-    def parse(cls, head: bytearray, tail: bytearray, size: int) -> "Bounds":
+    def parse(cls, tail: bytearray, size: int) -> "Bounds":
         if size < 2 * BLOCK or size % BLOCK or _PAIR.unpack_from(tail)[0] != _FOOTER:
-            raise TruncatedError("the file does not end with its footer: it was cut short or damaged", offset=size)
-        version, last_key, end = _PAIR.unpack_from(head)[1], _PAIR.unpack_from(tail)[1], size - BLOCK
-        if version > _VERSION:
-            raise FormatError(f"the container version is {version}; versions up to {_VERSION} can be read", offset=8)
+            reason = "the file does not end with its footer: it was cut short or damaged; see salvage="
+            raise TruncatedError(reason, offset=size)
+        last_key, end = _PAIR.unpack_from(tail)[1], size - BLOCK
         if last_key % BLOCK or not BLOCK <= last_key <= max(BLOCK, end - 2 * BLOCK):
             raise FormatError(f"the footer names the key {last_key}, where no record can start", offset=end)
         return cls(end, last_key)
@@ -78,10 +111,10 @@ class Bounds:
         tag, size = _PAIR.unpack_from(block)
         if tag != _RECORD:
             kind = FormatError if walking else MissingRecordError
-            raise kind(f"no record starts here: the tag is {tag}, not {_RECORD}", offset=key)
+            raise kind(_not_a_record(tag), offset=key)
         after = key_after(key, size)
         if after > self.end:
             raise TruncatedError(f"a record of {size} bytes would not end before the footer", offset=key)
         if walking and (after == self.end) != (key == self.last_key):
-            raise FormatError(f"the footer names the key {self.last_key}, which is not the last record's", offset=key)
+            raise _wrong_footer(self.last_key, key)
         return int(size)

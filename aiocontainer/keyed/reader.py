@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import sys
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..arrays.memory import aligned_empty, allocate
-from ..errors import MissingRecordError, UsageError, located
+from ..errors import FormatError, MissingRecordError, UsageError, located
 from ..runtime.buffers import Buffer, ByteArray, byte_view
 from ..runtime.limits import Lane, Limits, MiB
 from ..runtime.progress import Progress, ProgressCallback
@@ -23,7 +24,7 @@ from ..transfer.input import Input
 from ..transfer.plan import Span
 from ..transfer.windows import Absent, Windows
 from . import many
-from .layout import BLOCK, MAGIC, Bounds, key_after
+from .layout import BLOCK, MAGIC, Bounds, check_header, intact_size, key_after
 
 _LARGEST_COPIED = MiB
 _BETWEEN_PAUSES = 256
@@ -37,16 +38,29 @@ class KeyedReader(Handle):
 
     Args:
         src: A path, URL, buffer, binary file object, async iterable of bytes or `Source`.
+        salvage: Open a file that is cut or damaged too, by walking its headers. The reader then has the records
+            before the damage, and iteration raises `damage` after the last of them.
     """
 
     def __init__(
-        self, src: SourceLike, *, limits: Limits | None = None, storage_options: Mapping[str, Any] | None = None
+        self,
+        src: SourceLike,
+        *,
+        salvage: bool = False,
+        limits: Limits | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(limits, storage_options)
-        self._src, self._cursor, self._since_pause = src, BLOCK, 0
+        self._src, self._salvage, self._cursor, self._since_pause = src, salvage, BLOCK, 0
+        #: What `salvage` found wrong with the file.
+        self.damage: FormatError | None = None
         self._found: tuple[Windows, Bounds] | None = None
         self._turn = asyncio.Lock()
         self._read_aheads: set[ReadAhead[ByteArray]] = set()
+
+    @property
+    def name(self) -> str:
+        return self._source.name
 
     @property
     def cursor(self) -> int:
@@ -59,7 +73,7 @@ class KeyedReader(Handle):
 
     @property
     def last_key(self) -> int | None:
-        """The key that the footer names, or `None` if there are no records."""
+        """The last record's key, or `None` if there are no records."""
         return self._bounds.last_key if self._bounds.end > BLOCK else None
 
     def __aiter__(self) -> Self:
@@ -71,8 +85,8 @@ class KeyedReader(Handle):
             if not self._since_pause:  # one window can hold a great many records
                 await asyncio.sleep(0)
             if not self.has_next:
-                raise StopAsyncIteration
-            return self.next_if_buffered() or (self._cursor, await self._read(self._cursor, walking=True))
+                raise self.damage or StopAsyncIteration
+            return self.take_ready() or (self._cursor, await self._read(self._cursor, walking=True))
 
     async def read_next(self) -> tuple[int, ByteArray]:
         """The key and the record at the cursor."""
@@ -80,14 +94,14 @@ class KeyedReader(Handle):
             return await anext(self)
         raise MissingRecordError("there is no next record", source=self._source.name, offset=self._cursor)
 
-    def next_if_buffered(self) -> tuple[int, ByteArray] | None:
+    def take_ready(self) -> tuple[int, ByteArray] | None:
         """`read_next`, if there is a next record and it needs no I/O."""
         key, windows = self._cursor, self._windows
         if self.has_next:
             with suppress(Absent), located(windows.source.name):
                 size = self._bounds.size_at(key, windows.view(key, BLOCK), walking=True)
                 if size <= _LARGEST_COPIED:
-                    record = np.array(windows.view(key + BLOCK, size))
+                    record = np.frombuffer(bytearray(windows.view(key + BLOCK, size)), np.uint8)
                     self._cursor = key_after(key, size)
                     return key, record
         return None
@@ -125,7 +139,7 @@ class KeyedReader(Handle):
             size = bounds.size_at(key, windows.view(key, BLOCK), walking=True)
             return (key, size), key_after(key, size)
 
-        async with aclosing(windows.walk(BLOCK, bounds.end, step)) as batches:
+        async with aclosing(windows.walk(step, BLOCK, bounds.end)) as batches:
             return {key: size async for batch in batches for key, size in batch}
 
     async def chunks(self, key: int, chunk_size: int = MiB) -> AsyncGenerator[ByteArray, None]:
@@ -188,18 +202,40 @@ class KeyedReader(Handle):
 
     async def _open(self) -> None:
         source = await self._session.open(self._src)
-        length = min(BLOCK, source.size)
-        head = await source.read(0, length)
+        head = await source.read(0, min(BLOCK, source.size))
         if not head or not MAGIC.startswith(head[: len(MAGIC)]):
             raise await explain_unreadable(source, "PyTorch's 2018 keyed container")
         with located(source.name):
-            bounds = Bounds.parse(head, await source.read(source.size - length, length), source.size)
+            check_header(head)
+            if self._salvage:
+                bounds, self.damage = await _intact_part(source)
+            else:
+                bounds = Bounds.parse(await source.read(source.size - BLOCK, BLOCK), source.size)
         self._found = Windows(source), bounds
 
     async def _finish(self, error: BaseException | None) -> None:
-        self._windows.release()
-        await shielded(self._stop_chunks())
+        await shielded(self._stop())
 
-    async def _stop_chunks(self) -> None:
+    async def _stop(self) -> None:
+        await self._windows.aclose()
         while self._read_aheads:
             await self._read_aheads.pop().aclose()
+
+
+async def _intact_part(source: Input) -> tuple[Bounds, FormatError | None]:
+    windows, last_key, end = Windows(source), BLOCK, BLOCK
+
+    def step(key: int) -> tuple[None, int]:
+        nonlocal last_key, end
+        size = intact_size(key, windows.view(key, max(0, min(BLOCK, source.size - key))), last_key, source.size)
+        if size is None:
+            return None, sys.maxsize
+        last_key, end = key, key_after(key, size)
+        return None, end
+
+    try:
+        async for _ in windows.walk(step, BLOCK, sys.maxsize):
+            pass
+    except FormatError as damage:
+        return Bounds(end, last_key), damage
+    return Bounds(end, last_key), None
