@@ -1,6 +1,7 @@
-"""Caffe2's formats: `python -m benchmarks.caffe2 [--rounds N] [--elements N]`.
+"""Caffe2's formats: `python -m benchmarks.caffe2 [--rounds N] [--elements N] [TABLE ...]`.
 
 CAFFE2_PYTHON names an interpreter with the real Caffe2. Contenders take turns, each in a fresh process.
+Settings are the defaults, except that Caffe2 never syncs and we do: so writes are timed with all and with none syncing.
 """
 
 import argparse
@@ -9,10 +10,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 DTYPES = {"float32": "float32", "float16": "float16", "int64": "int64 below 1,000"}
 OURS = ["aiocontainer", "aiocontainer.blocking"]
+SYNC, NO_SYNC = "everybody syncing", "nobody syncing"
 RECORD_SIZES = {"4 KiB": 4 << 10, "256 KiB": 256 << 10, "32 MiB": 32 << 20}
 
 
@@ -47,43 +50,48 @@ def blobs(folder, rounds, elements):
     header("Million elements/s")
     for dtype, label in DTYPES.items():
         trial(folder, "prepare", "Caffe2", dtype, elements)  # everybody loads the file that Caffe2 wrote
-        for action in "load", "save":
+        for action, title in (
+            ("load", "Load {}"),
+            ("save-nosync", f"Save {{}}, {NO_SYNC}"),
+            ("save", f"Save {{}}, {SYNC}"),
+        ):
+            run = partial(trial, folder, action, kind=dtype, count=elements)
+            compare(title.format(label), [*OURS, "Caffe2"], rounds, elements / 1e6, run)
 
-            def run(contender, action=action, dtype=dtype):
-                return trial(folder, action, contender, dtype, elements)
 
-            compare(f"{action} {label}", [*OURS, "Caffe2"], rounds, elements / 1e6, run)
-
-
-def containers(folder, rounds, total):
+def containers(folder, rounds, elements):
     header("MB/s")
     for label, size in RECORD_SIZES.items():
-        count = max(1, total // size)
-        for action in "write", "write_many", "read", "read_many":
+        count = max(1, 4 * elements // size)
+        for action in "write-nosync", "write_many-nosync", "write_many", "read", "read_many":
+            method, reads = action.removesuffix("-nosync"), action.startswith("read")
+            note = "" if reads else f", {SYNC if method == action else NO_SYNC}"
+            contenders = ["keyed", "ZIP", *["ZIP verify=False"] * reads]
+            run = partial(trial, folder, action, kind=size, count=count)
+            compare(f"`{method}`, {count:,} records of {label}{note}", contenders, rounds, count * size / 1e6, run)
 
-            def run(contender, action=action, size=size, count=count):
-                return trial(folder, action, contender, size, count)
 
-            compare(f"{action}, {count:,} records of {label}", ["keyed", "ZIP"], rounds, count * size / 1e6, run)
-
-
-def footprints(folder, elements):
-    print(f"\n| Round trip of {elements:,} elements | MiB beyond the array |\n|---|---|")
+def footprints(folder, _rounds, elements):
+    print(f"\n| Round trip of {2 * elements:,} elements | MiB beyond the array |\n|---|---|")
     for dtype, label in DTYPES.items():
-        print(f"| {label} | {trial(folder, 'footprint', OURS[0], dtype, elements) / 2**20:.0f} |", flush=True)
+        print(f"| {label} | {trial(folder, 'footprint', OURS[0], dtype, 2 * elements) / 2**20:.0f} |", flush=True)
 
 
 def main():
+    tables = {"blobs": blobs, "keyed": containers, "footprint": footprints}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of: {', '.join(tables)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--elements", type=int, default=50_000_000, help="the round trip has twice as many")
     arguments = parser.parse_args()
-    if "CAFFE2_PYTHON" not in os.environ:
+    names = arguments.tables or list(tables)
+    if unknown := set(names) - set(tables):
+        parser.error(f"there is no table {min(unknown)!r}")
+    if "blobs" in names and "CAFFE2_PYTHON" not in os.environ:
         parser.error("set CAFFE2_PYTHON to a Python that has torch 1.8.1")
     with tempfile.TemporaryDirectory() as folder:
-        blobs(folder, arguments.rounds, arguments.elements)
-        containers(folder, arguments.rounds, 4 * arguments.elements)
-        footprints(folder, 2 * arguments.elements)
+        for name in names:
+            tables[name](folder, arguments.rounds, arguments.elements)
 
 
 if __name__ == "__main__":

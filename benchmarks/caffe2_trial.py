@@ -42,9 +42,15 @@ class Caffe2:
         operator = self.core.CreateOperator(kind, inputs, outputs, db=str(path), db_type="minidb", absolute_path=1)
         assert self.workspace.RunOperatorOnce(operator)
 
-    def save(self, array, path):
+    def save(self, array, path, sync):
+        def save():
+            self.run("Save", ["x"], [], path)
+            if sync:
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+
         self.workspace.FeedBlob("x", array)
-        return timed(array.nbytes, lambda: self.run("Save", ["x"], [], path))[0]
+        return timed(array.nbytes, save)[0]
 
     def load(self, path, nbytes):
         self.workspace.ResetWorkspace()
@@ -58,21 +64,21 @@ class Ours:
         self.api = ac.blocking.caffe2 if blocking else ac.caffe2
         self.run = (lambda result: result) if blocking else asyncio.new_event_loop().run_until_complete
 
-    def save(self, array, path):
-        return timed(array.nbytes, lambda: self.run(self.api.save({"x": array}, path, durable=False)))[0]
+    def save(self, array, path, sync):
+        return timed(array.nbytes, lambda: self.run(self.api.save({"x": array}, path, durable=sync)))[0]
 
     def load(self, path, nbytes):
         return timed(nbytes, lambda: self.run(self.api.load(path))["x"])
 
 
-def blob_trial(folder, action, contender, dtype, count):
+def blob_trial(folder, action, sync, contender, dtype, count):
     library = Caffe2() if contender == "Caffe2" else Ours(contender.endswith("blocking"))
     for array, name in (make_array(dtype, WARM_UP), "warm-up.db"), (make_array(dtype, count), "timed.db"):
         path = folder / (name if action == "save" else f"input-{name}")
         if action == "load":
             path.read_bytes()  # into the page cache
         else:
-            seconds = library.save(array, path)
+            seconds = library.save(array, path, sync)
         load_seconds, loaded = library.load(path, array.nbytes)
         assert loaded.dtype == array.dtype
         assert np.array_equal(loaded, array)
@@ -81,13 +87,13 @@ def blob_trial(folder, action, contender, dtype, count):
     return load_seconds if action == "load" else seconds
 
 
-def container_trial(folder, action, contender, size, count):
+def container_trial(folder, action, sync, contender, size, count):
     import aiocontainer as ac
 
     keyed, path, run = contender == "keyed", folder / "records", asyncio.new_event_loop().run_until_complete
 
     async def write(records):
-        async with (ac.KeyedWriter if keyed else ac.ArchiveWriter)(path, durable=False) as writer:
+        async with (ac.KeyedWriter if keyed else ac.ArchiveWriter)(path, durable=sync) as writer:
             if action == "write":
                 keys = [
                     await (writer.write(data) if keyed else writer.write(name, data)) for name, data in records.items()
@@ -97,8 +103,7 @@ def container_trial(folder, action, contender, size, count):
         return keys if keyed else list(records)
 
     async def read(keys):
-        # The keyed container has no checksums, so the ZIP's are not checked.
-        async with ac.KeyedReader(path) if keyed else ac.ArchiveReader(path, verify=False) as reader:
+        async with ac.KeyedReader(path) if keyed else ac.ArchiveReader(path, verify=contender == "ZIP") as reader:
             if action == "read":
                 return [await reader.read(key) for key in keys]
             return list((await reader.read_many(keys)).values())
@@ -125,7 +130,7 @@ def footprint(folder, dtype, count):
 
     array, path = make_array(dtype, count), folder / "footprint.db"
     before = memory("VmRSS")
-    caffe2.save({"x": array}, path, durable=False)
+    caffe2.save({"x": array}, path)
     del array
     loaded = caffe2.load(path)["x"]
     extra = memory("VmHWM") - before
@@ -135,13 +140,13 @@ def footprint(folder, dtype, count):
 
 
 def main(folder, action, contender, kind, count):
+    sync, action = action.startswith(("save", "write")) and "-nosync" not in action, action.removesuffix("-nosync")
     if action == "footprint":
         print(footprint(Path(folder), kind, int(count)))
-    elif contender in ("keyed", "ZIP"):
-        print(container_trial(Path(folder), action, contender, int(kind), int(count)))
+    elif contender.startswith(("keyed", "ZIP")):
+        print(container_trial(Path(folder), action, sync, contender, int(kind), int(count)))
     else:
-        print(blob_trial(Path(folder), action, contender, kind, int(count)))
-    os.sync()
+        print(blob_trial(Path(folder), action, sync, contender, kind, int(count)))
 
 
 if __name__ == "__main__":

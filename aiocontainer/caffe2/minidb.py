@@ -15,7 +15,7 @@ from ..runtime.limits import Limits, MiB
 from ..runtime.tasks import in_thread, shielded
 from ..storage.base import ForwardSource, Probe, WriteMode
 from ..storage.store import Destination, SourceLike
-from ..transfer.appender import Appender, byte_views
+from ..transfer.appender import Appender, byte_views, listed
 from ..transfer.handle import Handle
 from ..transfer.input import Input
 from ..transfer.plan import Span
@@ -169,12 +169,12 @@ class MinidbWriter(Appender):
 
     async def put_many(self, entries: Mapping[str, Buffer] | Iterable[tuple[str | bytes, Buffer]]) -> None:
         """Write several entries in one go. If one is refused, none is written and the writer stays usable."""
-        pairs = list(entries.items() if isinstance(entries, Mapping) else entries)
 
         def headers() -> list[bytes]:
             return [header(key, len(view)) for (key, _), view in zip(pairs, views, strict=True)]
 
         async with self._writing() as output:
+            pairs = await listed(entries.items() if isinstance(entries, Mapping) else entries)
             views = await byte_views([value for _, value in pairs])
             heads = await build_in_thread(headers, items=len(pairs))
             pieces = itertools.chain.from_iterable(zip(heads, views, strict=True))

@@ -1,9 +1,7 @@
 """`save` and `serialize_blob`: chunks are encoded on all cores, and written in order."""
 
-import asyncio
-import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
@@ -15,7 +13,7 @@ from ..runtime.tasks import CORES, in_thread
 from ..storage.base import WriteMode
 from ..storage.names import as_text, display_name
 from ..storage.store import Destination
-from ..transfer.ahead import ReadAhead
+from ..transfer.ahead import Job, ReadAhead
 from ..transfer.session import Session
 from .dtypes import VARINT_FIELDS
 from .encoding import Cut, NumericBlob, ObjectBlob, check_name, prepare, value_of, whole_message
@@ -26,7 +24,14 @@ from .stores import Put, WritableStore, name_of, put_all
 T = TypeVar("T")
 
 _BATCH = 4 * MiB
-_BATCH_MEMORY = 16 * MiB  # a batch that is nearly full, and a default chunk of the longest varints
+_MOST_LENT = 256 * MiB  # between two reports of progress
+
+
+@dataclass
+class _Batch:
+    cuts: list[Cut] = field(default_factory=list)
+    nbytes: int = 0
+    memory: int = 0
 
 
 async def save(
@@ -146,37 +151,37 @@ async def _put(blobs: list[NumericBlob | ObjectBlob], put: Put, limits: Limits, 
     await _pipe(_batches(blobs, copied=True), pair, partial(put_all, put), limits, progress)
 
 
-def _batches(blobs: list[NumericBlob | ObjectBlob], copied: bool) -> Iterator[list[Cut]]:
+def _batches(blobs: list[NumericBlob | ObjectBlob], copied: bool) -> Iterator[_Batch]:
     """Cuts that are only lent take next to no memory, so many go together and keep the output busy."""
-    batch, memory = [], 0
+    batch = _Batch()
     for blob in blobs:
         for cut in blob.cuts():
-            batch.append(cut)
-            memory += cut.memory + cut.nbytes * copied
-            if memory >= _BATCH:
+            batch.cuts.append(cut)
+            batch.nbytes += cut.nbytes
+            batch.memory += cut.memory + cut.nbytes * copied
+            if batch.memory >= _BATCH or batch.nbytes >= _MOST_LENT:
                 yield batch
-                batch, memory = [], 0
-    yield batch
+                batch = _Batch()
+    if batch.cuts:
+        yield batch
 
 
 async def _pipe(
-    batches: Iterator[list[Cut]],
+    batches: Iterator[_Batch],
     encode: Callable[[Cut], T],
     send: Callable[[list[T]], Awaitable[None]],
     limits: Limits,
     progress: Progress,
 ) -> None:
-    turn = asyncio.Lock()
+    async def encode_all(batch: _Batch, _: Lane) -> tuple[int, list[T]]:
+        return batch.nbytes, await in_thread(list, map(encode, batch.cuts))
 
-    async def next_batch(_: Lane) -> tuple[int, list[T]]:
-        async with turn:  # jobs start in order, so they take their batches in order
-            batch: list[Cut] = await in_thread(next, batches, [])
-        return sum(cut.nbytes for cut in batch), await in_thread(list, map(encode, batch)) if batch else []
+    async def jobs() -> AsyncGenerator[Job[tuple[int, list[T]]], None]:
+        while batch := await in_thread(next, batches, None):
+            yield batch.memory, partial(encode_all, batch)
 
-    depth = min(CORES + 1, limits.concurrency)
-    async with ReadAhead(itertools.repeat((_BATCH_MEMORY, next_batch)), limits, depth) as results:
+    async with ReadAhead(jobs(), limits, min(CORES + 1, limits.concurrency)) as results:
         async for nbytes, encoded in results:
-            if not encoded:
-                break
             await send(encoded)
+            del encoded  # or it would be held while the next is made
             progress.advance(nbytes)

@@ -1,11 +1,11 @@
 """Key-value stores that `save` and `load` take in place of a file."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Iterator
-from typing import Protocol, TypeAlias, runtime_checkable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from ..runtime.buffers import Buffer, byte_view
-from ..runtime.tasks import in_thread
+from ..runtime.tasks import in_thread, resolved, shielded
 from .framing import key_text
 
 Pair: TypeAlias = tuple[str | bytes, Buffer]
@@ -17,7 +17,7 @@ _MOST_IN_A_BATCH = 2048
 @runtime_checkable
 class ReadableStore(Protocol):
     def cursor(self) -> Iterable[Pair] | AsyncIterable[Pair]:
-        """Every `(key, value)`, in any order. A plain iterable is advanced in worker threads."""
+        """Every `(key, value)`, in any order. This is called, and a plain iterable advanced, in worker threads."""
 
 
 @runtime_checkable
@@ -64,17 +64,24 @@ class _Batch:
 
 async def read_batches(store: ReadableStore, size: int) -> AsyncGenerator[list[tuple[str, bytes]], None]:
     """The store's entries, about `size` bytes at a time."""
-    cursor, batch = store.cursor(), _Batch(size)
-    if isinstance(cursor, AsyncIterable):
-        async for pair in cursor:
-            if batch.add(pair):
+    cursor: Any = await resolved(await in_thread(store.cursor))
+    batch = _Batch(size)
+    try:
+        if isinstance(cursor, AsyncIterable):
+            async for pair in cursor:
+                if batch.add(pair):
+                    yield batch.pairs
+                    batch = _Batch(size)
+        else:
+            remaining = await in_thread(iter, cursor)
+            while await in_thread(any, map(batch.add, remaining)):
                 yield batch.pairs
                 batch = _Batch(size)
-    else:
-        remaining = await in_thread(iter, cursor)
-        while await in_thread(any, map(batch.add, remaining)):
-            yield batch.pairs
-            batch = _Batch(size)
+    finally:
+        if hasattr(cursor, "aclose"):
+            await shielded(cursor.aclose())
+        elif isinstance(cursor, Generator):
+            await shielded(in_thread(cursor.close))
     yield batch.pairs
 
 

@@ -1,10 +1,12 @@
 """Reads many records at once, without a request for each one's header."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
 from ..arrays.memory import allocate
+from ..errors import SourceChangedError
 from ..runtime.buffers import ByteArray
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import MiB
@@ -33,45 +35,42 @@ async def read_many(
         sample = ordered[: -1 : len(ordered) // _SAMPLES + 1]
         return rooms, sample, [*ordered[-1:], *(key for key, room in rooms.items() if room > _LARGEST_GUESS)]
 
-    def fills_room(key: int, size: int) -> bool:
-        return key_after(key, size) == key + BLOCK + rooms[key]
-
     async def read_sizes(wanted: list[int]) -> dict[int, int]:
-        spans, _ = await build_in_thread(_plan, dict.fromkeys(wanted, 0), items=len(wanted))
+        spans = await build_in_thread(_plan, dict.fromkeys(wanted, 0), items=len(wanted))
         await source.fetch(spans, checksum=False)
         return await build_in_thread(_sizes, bounds, spans, items=len(wanted))
 
-    def trim() -> dict[int, int]:
-        """Cut each array to its record's size, and return the sizes that were guessed wrong."""
+    def keep(spans: list[Span]) -> dict[int, int]:
+        """Take the records that were guessed right, and return the sizes of the others."""
         wrong = {}
-        for key, size in _sizes(bounds, spans).items():
-            if key in known or fills_room(key, size):
-                arrays[key] = arrays[key][:size]
+        for span in spans:
+            size = bounds.size_at(key := span.offset - BLOCK, span.before)
+            if 0 <= span.size - size <= BLOCK:
+                arrays[key] = np.frombuffer(span.out, np.uint8, size)  # type: ignore[arg-type]
             else:
                 wrong[key] = size
         return wrong
 
+    arrays: dict[int, Any] = dict.fromkeys(keys)
     rooms, sample, others = await build_in_thread(survey, items=len(keys))
     known = await read_sizes(sample + others)
-    if not all(fills_room(key, known[key]) for key in sample):
+    if any(key_after(key, known[key]) != key + BLOCK + rooms[key] for key in sample):
         known |= await read_sizes([key for key in rooms if key not in known])
     sizes = rooms | known
     progress = Progress(callback, sum(sizes.values()))
-    spans, arrays = await build_in_thread(_plan, sizes, items=len(keys))
-    await source.fetch(spans, checksum=False, progress=progress)
-    if wrong := await build_in_thread(trim, items=len(keys)):
-        spans, again = await build_in_thread(_plan, wrong, items=len(wrong))
-        await source.fetch(spans, checksum=False)
-        arrays |= again
-    progress.finish()
-    return {key: arrays[key] for key in keys}
+    for _ in "guess", "correction":
+        spans = await build_in_thread(_plan, sizes, items=len(sizes))
+        await source.fetch(spans, checksum=False, progress=progress)
+        if not (sizes := await build_in_thread(keep, spans, items=len(sizes))):
+            progress.finish()
+            return arrays
+    raise SourceChangedError("the record's size changed while it was being read", offset=min(sizes))
 
 
-def _plan(sizes: dict[int, int]) -> tuple[list[Span], dict[int, ByteArray]]:
+def _plan(sizes: dict[int, int]) -> list[Span]:
     keys = sorted(sizes)
     views = allocate([sizes[key] for key in keys])
-    spans = [Span(key + BLOCK, len(view), view, BLOCK) for key, view in zip(keys, views, strict=True)]
-    return spans, {key: np.frombuffer(view, np.uint8) for key, view in zip(keys, views, strict=True)}
+    return [Span(key + BLOCK, len(view), view, BLOCK) for key, view in zip(keys, views, strict=True)]
 
 
 def _sizes(bounds: Bounds, spans: list[Span]) -> dict[int, int]:

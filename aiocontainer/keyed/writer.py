@@ -5,10 +5,11 @@ from typing import Any
 
 from ..errors import UsageError
 from ..runtime.buffers import Buffer
+from ..runtime.collector import build_in_thread
 from ..runtime.limits import Limits
 from ..storage.base import WriteMode
 from ..storage.store import Destination
-from ..transfer.appender import Appender, byte_views
+from ..transfer.appender import Appender, byte_views, listed
 from . import layout
 
 
@@ -50,8 +51,8 @@ class KeyedWriter(Appender):
     async def write_many(self, records: Iterable[Buffer]) -> list[int]:
         """Write several records in one go and return their keys."""
         async with self._writing() as output:
-            views = await byte_views(list(records))
-            keys = [self._advance(len(view)) for view in views]
+            views = await byte_views(await listed(records))
+            keys = await build_in_thread(lambda: [self._advance(len(view)) for view in views], items=len(views))
             if keys:
                 await output.write(layout.records(views), self._size - keys[0])
             return keys

@@ -1,9 +1,9 @@
 """The life cycle of a writer that only appends."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import UsageError, located
 from ..runtime.buffers import Buffer, byte_view
@@ -13,6 +13,8 @@ from ..storage.base import WriteMode
 from ..storage.store import Destination
 from .handle import Handle
 from .output import Output, Piece
+
+T = TypeVar("T")
 
 
 class Appender(Handle):
@@ -39,10 +41,14 @@ class Appender(Handle):
     @asynccontextmanager
     async def _writing(self) -> AsyncIterator[Output]:
         output = self._opened(self._output)
-        async with self._turn:
-            output.check()
-            with located(output.name):
-                yield output
+        try:
+            async with self._turn:
+                output.check()
+                with located(output.name):
+                    yield output
+        except asyncio.CancelledError as error:  # the caller cannot know how much of it was written
+            output.fail(error)
+            raise
 
     async def _open(self) -> None:
         self._output = await self._session.create(self._dest, self._mode)
@@ -54,6 +60,11 @@ class Appender(Handle):
             await output.abort(error)
             raise error
         await (output.commit(self._trailer()) if error is None else output.abort(error))
+
+
+async def listed(items: Iterable[T]) -> list[T]:
+    """Any iterable but a collection may block, so it is advanced in a thread."""
+    return list(items) if isinstance(items, Collection) else await in_thread(lambda: list(items))
 
 
 async def byte_views(buffers: list[Buffer]) -> list[memoryview]:
