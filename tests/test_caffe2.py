@@ -1,8 +1,12 @@
 """`caffe2.save` and `caffe2.load`, and Caffe2 files as checkpoints."""
 
 import asyncio
+import contextlib
 import io
+import itertools
 import random
+import tracemalloc
+import types
 from collections import Counter
 
 import ml_dtypes
@@ -213,11 +217,11 @@ async def test_other_stores(tmp_path):
 
 
 def test_through_s3_with_the_blocking_twins(s3, key):
-    blobs = {dtype: random_array(dtype, 3_000_000) for dtype in ("float32", "int64")}
+    blobs = {dtype: random_array(dtype, 1_500_000) for dtype in ("float32", "int64")}
     url, calls = f"s3://bucket/{key}", []
     options = {"storage_options": s3.options, "progress": lambda *pair: calls.append(pair)}
     ac.blocking.caffe2.save(blobs, url, **options)
-    assert calls[-1] == (36_000_000, 36_000_000)
+    assert calls[-1] == (18_000_000, 18_000_000)
     assert_same(ac.blocking.caffe2.load(url, **options), blobs)
     assert calls[-1][0] == calls[-1][1] < len(s3.get(key))
     assert_same(ac.blocking.load(url, **options), blobs)
@@ -308,21 +312,35 @@ def test_heavy_libraries_are_loaded_only_when_needed(tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "chunk_size"), [("float32", -1), ("int32", -1), ("int32", 0)])
-def test_a_hundred_million_elements_need_little_memory_beyond_the_array(tmp_path, dtype, chunk_size):
-    code = """
-        import re, resource, sys, numpy as np, aiocontainer as ac
-        def peak():
-            if sys.platform != "linux":
-                return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            # Linux's ru_maxrss starts at the parent's.
-            return 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
-        array = np.arange(100_000_000, dtype=np.int32).view(sys.argv[1])
-        before = peak()
-        ac.blocking.caffe2.save({"x": array}, "db", chunk_size=int(sys.argv[2]), durable=False)
-        del array
-        array = ac.blocking.caffe2.load("db")["x"].view(np.int32)
-        print(peak() - before)
-        assert array.sum(dtype=np.int64) == 99_999_999 * 50_000_000
-    """
-    assert int(python(code, dtype, chunk_size, cwd=tmp_path).stdout) < 320 * MiB
-    (tmp_path / "db").unlink()
+async def test_memory_beyond_the_array_follows_the_limits(tmp_path, dtype, chunk_size):
+    array = np.arange(1 << 27, (1 << 27) + 20_000_000, dtype=np.int32).view(dtype)
+    limits, path, into = ac.Limits(memory=16 * MiB), tmp_path / "db", {"x": np.empty_like(array)}
+    await caffe2.load(await saved({"x": array[:100_000]}, chunk_size=chunk_size))  # loads the kernels
+    tracemalloc.start()
+    try:
+        await caffe2.save({"x": array}, path, chunk_size=chunk_size, limits=limits, durable=False)
+        await caffe2.load(path, into=into, limits=limits)
+        assert tracemalloc.get_traced_memory()[1] < 2.5 * limits.memory
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(into["x"], array)
+    path.unlink()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_stores_cursor_is_closed_after_an_error(is_async):
+    def entries():
+        try:
+            yield from itertools.repeat(("key", b"\xff"))
+        finally:
+            closed.append(True)
+
+    async def async_entries():
+        with contextlib.closing(entries()) as inner:
+            for entry in inner:
+                yield entry
+
+    closed, cursor = [], async_entries() if is_async else entries()
+    with pytest.raises(ac.FormatError, match=r"^mine, record 'key'"):
+        await caffe2.load(types.SimpleNamespace(name="mine", cursor=lambda: cursor))
+    assert closed

@@ -134,8 +134,9 @@ async def test_qtensor_serialization():
 @pytest.mark.parametrize("dtype", NINE)
 async def test_big_tensor_serialization(dtype):
     array = np.empty((2, 50_000_000), dtype)
+    steps = np.arange(250_000, dtype=np.int32)
     for index, row in enumerate(array.reshape(400, -1)):
-        row[:] = np.arange(index * len(row), (index + 1) * len(row), dtype=np.int32)
+        np.add(steps, index * len(row), out=row, casting="unsafe")
     await caffe2.save({"test": array}, store := caffe2.MemoryStore())
     assert len(store.entries) == 100
     loaded = (await caffe2.load(store, names="test"))["test"]

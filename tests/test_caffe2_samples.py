@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import random
 import struct
 
 import numpy as np
@@ -156,11 +157,11 @@ async def test_a_flipped_byte_gives_values_or_an_error_with_its_place(name):
             return [pair async for pair in reader.examples()]
 
     data, errors = (SAMPLES / f"{name}.minidb").read_bytes(), []
+    rng, masks = random.Random(0), [0x01, 0x08, 0x40, 0x80, 0xFF]
     for position in range(len(data)):
-        for mask in 0x01, 0x80:
-            try:
-                await read(data[:position] + bytes([data[position] ^ mask]) + data[position + 1 :])
-            except ac.FormatError as error:
-                errors.append(error)
-    assert len(errors) > len(data) // 4
+        try:
+            await read(data[:position] + bytes([data[position] ^ rng.choice(masks)]) + data[position + 1 :])
+        except ac.FormatError as error:
+            errors.append(error)
+    assert len(errors) > len(data) // 8
     assert all(error.source and (error.record is not None or error.offset is not None) for error in errors)

@@ -202,3 +202,70 @@ def test_the_blocking_twins_through_s3(s3, key):
         assert b"".join(reader.chunks(keys[1])) == large
         assert bytes(reader.read_last()) == b"de"
         assert list(reader.sizes()) == list(reader.read_many(keys)) == keys
+
+
+async def salvaged(data):
+    records = []
+    async with ac.KeyedReader(data, salvage=True) as reader:
+        try:
+            async for key, record in reader:
+                records.append((key, record.tobytes()))
+        except ac.FormatError as error:
+            raised = error
+        else:
+            raised = None
+        found = await reader.read_many(await reader.sizes())
+        assert [(key, record.tobytes()) for key, record in found.items()] == records
+        assert (reader.damage, reader.last_key) == (raised, records[-1][0] if records else None)
+    return records, raised
+
+
+async def test_salvage_gives_the_whole_records_before_any_cut():
+    whole = await walked(BASIC)
+    for end in range(64, len(BASIC)):
+        records, error = await salvaged(BASIC[:end])
+        assert records == whole[: (end >= 255) + (end >= 384)]
+        assert type(error) is ac.TruncatedError
+        assert error.source
+        assert error.offset <= end
+    assert await salvaged(BASIC) == (whole, None)
+    assert await salvaged(SAMPLES / "no_records.bin") == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("data", "count", "reason"),
+    [
+        (patched(BASIC, 256, 7), 1, "at byte 256: no record starts here"),
+        (patched(BASIC, 264, 1 << 63), 1, "at byte 256: the file ends 192 bytes into a record"),
+        (patched(BASIC, 456, 64), 2, "at byte 448: the footer names the key 64"),
+        (BASIC + BASIC, 2, "at byte 512: 512 bytes follow the footer"),
+    ],
+    ids=["tag", "size", "footer", "joined"],
+)
+async def test_salvage_gives_the_records_before_other_damage(data, count, reason):
+    records, error = await salvaged(data)
+    assert records == (await walked(BASIC))[:count]
+    assert reason in str(error)
+
+
+async def test_concurrent_reads_do_not_each_read_ahead():
+    data, keys = await written([noise(500)] * 20_000)
+    async with ac.KeyedReader(source := CountingSource(data, 0.001)) as reader:
+        await asyncio.gather(*map(reader.read, keys[:100]))
+    assert sum(source.reads) < 2 * MiB
+
+
+@pytest.mark.parametrize("steps", [1, 3, 10])
+async def test_a_cancelled_write_publishes_nothing_even_if_it_is_caught(tmp_path, steps):
+    async def write():
+        async with ac.KeyedWriter(tmp_path / "file", limits=limits) as writer:
+            task = asyncio.create_task(writer.write_many([bytes(MiB)] * 40))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+
+    limits, before = ac.Limits(), asyncio.all_tasks()
+    with pytest.raises(ac.UsageError, match="cancelled"):
+        await write()
+    assert (list(tmp_path.iterdir()), asyncio.all_tasks(), limits._memory.free) == ([], before, limits.memory)

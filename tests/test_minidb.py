@@ -3,6 +3,7 @@ import io
 import itertools
 import random
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -44,16 +45,18 @@ async def test_entries_keep_their_order_and_keys_may_repeat():
         assert [pair async for pair in reader] == [(key.decode(), value) for key, value in ENTRIES]
 
 
+@pytest.mark.parametrize("make", [CountingSource, lambda data: chunked(data, 3)], ids=["ranged", "forward"])
 @pytest.mark.parametrize("method", ["cursor", "entries"])
-async def test_every_cut_inside_an_entry_is_an_error_after_the_entries_before_it(method):
+async def test_every_cut_inside_an_entry_is_an_error_after_the_entries_before_it(method, make):
     data, starts = minidb(ENTRIES), [0, 16, 30, 48]
     for end in range(len(data) + 1):
-        found, error = await until_damage(CountingSource(data[:end]), method)
+        found, error = await until_damage(make(data[:end]), method)
         assert len(found) == sum(start <= end for start in starts) - 1
         if end in starts:
             assert error is None
         else:
-            assert (type(error), error.source, error.offset) == (ac.TruncatedError, "counted", starts[len(found)])
+            assert (type(error), error.offset) == (ac.TruncatedError, starts[len(found)])
+            assert error.source
 
 
 @pytest.mark.parametrize("sizes", [(0, 1), (1, 0), (-1, 1), (1, -(1 << 31))])
@@ -92,6 +95,8 @@ async def test_any_entries_come_back(seed):
         async for key, value in reader:
             await writer.put(key, value)
     assert sink.committed == minidb(entries)
+    found, error = await until_damage(chunked(minidb(entries), rng.choice([999, 70_000, MiB])))
+    assert ([value for _, value in found], error) == ([value for _, value in entries], None)
     assert limits._memory.free == limits.memory
 
 
@@ -134,3 +139,48 @@ async def test_a_checkpoint_is_not_taken_for_a_data_set():
     found, error = await until_damage(buffer.getvalue(), "examples")
     assert not found
     assert "TensorProtos" in str(error)
+
+
+async def test_a_forward_only_source_is_read_once_as_it_arrives():
+    async def pipe():
+        yield minidb(ENTRIES[:1])
+        await seen.wait()
+        yield minidb(ENTRIES[1:])
+
+    seen, values = asyncio.Event(), []
+    async with caffe2.MinidbReader(pipe(), storage_options={"spool_limit": 1}) as reader:
+        async for _, value in reader:
+            values.append(value)
+            seen.set()
+        for again in reader.cursor(), reader.entries():
+            with pytest.raises(ac.UsageError, match="only once"):
+                await anext(again)
+    assert values == [value for _, value in ENTRIES]
+
+
+@pytest.mark.parametrize("make", [bytes, lambda data: chunked(data, 4)], ids=["ranged", "forward"])
+async def test_a_claimed_size_takes_no_memory(make):
+    tracemalloc.start()
+    try:
+        _, error = await until_damage(make(struct.pack("<ii", 1, (1 << 31) - 1) + b"kvalue"))
+        assert tracemalloc.get_traced_memory()[1] < 4 * MiB
+    finally:
+        tracemalloc.stop()
+    assert "ends 5 bytes into a value of 2147483647" in str(error)
+
+
+@pytest.mark.parametrize("method", ["cursor", "entries"])
+async def test_an_interrupted_iteration_leaves_nothing_and_never_seems_complete(method):
+    source, limits = CountingSource(minidb([(b"key", bytes(1000))] * 10_000), 0.001), ac.Limits()
+    before = asyncio.all_tasks()
+    async with caffe2.MinidbReader(source, limits=limits) as reader:
+        cancelled, abandoned = getattr(reader, method)(), getattr(reader, method)()
+        waiting = asyncio.ensure_future(anext(cancelled))
+        await asyncio.sleep(0)
+        waiting.cancel()
+        await anext(abandoned)
+        with pytest.raises(ac.UsageError, match="cancelled"):
+            await anext(cancelled)
+    assert (asyncio.all_tasks(), limits._memory.free) == (before, limits.memory)
+    with pytest.raises(ac.UsageError, match="closed"):
+        [entry async for entry in abandoned]

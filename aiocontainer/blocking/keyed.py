@@ -55,7 +55,7 @@ class KeyedReader(Twin):
         return self
 
     def __next__(self) -> tuple[int, ByteArray]:
-        return self._inner.take_ready() or next(Iterator(self._portal, self._inner))
+        return next(Iterator(self._portal, self._inner))
 
 
 async def _from_thread(chunks: Iterable[Buffer]) -> AsyncIterator[Buffer]:
