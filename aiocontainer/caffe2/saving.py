@@ -7,7 +7,8 @@ from typing import Any, TypeVar, Unpack
 
 from ..arrays.streams import callers_streams
 from ..errors import MissingRecordError, UsageError, located
-from ..runtime.limits import Lane, Limits, MiB
+from ..runtime.collector import build_in_thread
+from ..runtime.limits import KiB, Lane, Limits, MiB
 from ..runtime.progress import Progress, ProgressCallback
 from ..runtime.tasks import CORES, in_thread
 from ..storage.base import WriteMode
@@ -15,7 +16,6 @@ from ..storage.names import as_text, display_name
 from ..storage.store import Destination
 from ..transfer.ahead import Job, ReadAhead
 from ..transfer.session import Session
-from .dtypes import VARINT_FIELDS
 from .encoding import Cut, NumericBlob, ObjectBlob, check_name, prepare, value_of, whole_message
 from .framing import Entry, framed, key_text
 from .options import EncodingOptions, Naming, Styles, name_list
@@ -73,15 +73,13 @@ async def save(
     with callers_streams():
         async with Session(limits, storage_options) as session:
             with located(label):
-                prepared = await in_thread(_prepare_all, blobs, names, naming, styles)
-            numeric = [blob for blob in prepared if isinstance(blob, NumericBlob)]
-            counter = Progress(progress, sum(blob.payload.nbytes for blob in numeric))
+                prepared = await build_in_thread(_prepare_all, blobs, names, naming, styles)
+            nbytes, size = await build_in_thread(_sizes, prepared, items=len(prepared))
+            counter = Progress(progress, nbytes)
             if isinstance(dest, WritableStore):
                 with located(label):
                     await _put(prepared, dest.put, session.limits, counter)
             else:
-                # The bound of varints may be ten times their size, which is too much to reserve.
-                size = sum(blob.size_bound for blob in numeric if blob.field not in VARINT_FIELDS)
                 await _write(prepared, session, dest, WriteMode(overwrite, durable, size), counter)
     counter.finish()
 
@@ -124,6 +122,13 @@ def _prepare_all(
     if naming.unused:
         raise MissingRecordError("there is no such blob to rename", record=min(naming.unused))
     return [prepare(saved, blobs[name], styles.of(saved)) for saved, name in given.items()]
+
+
+def _sizes(blobs: list[NumericBlob | ObjectBlob]) -> tuple[int, int]:
+    """The bytes in the arrays, and those to reserve. The bound of varints may be ten times too high for that."""
+    numeric = [blob for blob in blobs if isinstance(blob, NumericBlob)]
+    reserved = sum(min(blob.size_bound, 2 * blob.payload.nbytes + KiB) for blob in numeric)
+    return sum(blob.payload.nbytes for blob in numeric), reserved
 
 
 async def _write(
