@@ -23,7 +23,7 @@ from .stores import Put, WritableStore, name_of, put_all
 
 T = TypeVar("T")
 
-_BATCH = 4 * MiB
+_LARGEST_BATCH = 32 * MiB
 _MOST_LENT = 256 * MiB  # between two reports of progress
 
 
@@ -141,7 +141,8 @@ async def _write(
 
     try:
         with located(output.name):
-            await _pipe(_batches(blobs, copied=False), lambda cut: cut.encode(), write, session.limits, progress)
+            batches = _batches(blobs, session.limits, copied=False)
+            await _pipe(batches, lambda cut: cut.encode(), write, session.limits, progress)
     except BaseException as error:
         await output.abort(error)
         raise
@@ -153,18 +154,18 @@ async def _put(blobs: list[NumericBlob | ObjectBlob], put: Put, limits: Limits, 
         entry = cut.encode()
         return key_text(entry.key), value_of(entry)
 
-    await _pipe(_batches(blobs, copied=True), pair, partial(put_all, put), limits, progress)
+    await _pipe(_batches(blobs, limits, copied=True), pair, partial(put_all, put), limits, progress)
 
 
-def _batches(blobs: list[NumericBlob | ObjectBlob], copied: bool) -> Iterator[_Batch]:
+def _batches(blobs: list[NumericBlob | ObjectBlob], limits: Limits, copied: bool) -> Iterator[_Batch]:
     """Cuts that are only lent take next to no memory, so many go together and keep the output busy."""
-    batch = _Batch()
+    batch, most = _Batch(), min(_LARGEST_BATCH, limits.memory // 8)
     for blob in blobs:
         for cut in blob.cuts():
             batch.cuts.append(cut)
             batch.nbytes += cut.nbytes
             batch.memory += cut.memory + cut.nbytes * copied
-            if batch.memory >= _BATCH or batch.nbytes >= _MOST_LENT:
+            if batch.memory >= most or batch.nbytes >= _MOST_LENT:
                 yield batch
                 batch = _Batch()
     if batch.cuts:
