@@ -23,7 +23,7 @@ from .stores import Put, WritableStore, name_of, put_all
 
 T = TypeVar("T")
 
-_LARGEST_BATCH = 32 * MiB
+_IN_FLIGHT = 48 * MiB  # of encoded chunks, which the batches share
 _MOST_LENT = 256 * MiB  # between two reports of progress
 
 
@@ -157,9 +157,13 @@ async def _put(blobs: list[NumericBlob | ObjectBlob], put: Put, limits: Limits, 
     await _pipe(_batches(blobs, limits, copied=True), pair, partial(put_all, put), limits, progress)
 
 
+def _depth(limits: Limits) -> int:
+    return min(CORES + 1, limits.concurrency)
+
+
 def _batches(blobs: list[NumericBlob | ObjectBlob], limits: Limits, copied: bool) -> Iterator[_Batch]:
     """Cuts that are only lent take next to no memory, so many go together and keep the output busy."""
-    batch, most = _Batch(), min(_LARGEST_BATCH, limits.memory // 8)
+    batch, most = _Batch(), min(_IN_FLIGHT, limits.memory // 4) // _depth(limits)
     for blob in blobs:
         for cut in blob.cuts():
             batch.cuts.append(cut)
@@ -186,7 +190,7 @@ async def _pipe(
         while batch := await in_thread(next, batches, None):
             yield batch.memory, partial(encode_all, batch)
 
-    async with ReadAhead(jobs(), limits, min(CORES + 1, limits.concurrency)) as results:
+    async with ReadAhead(jobs(), limits, _depth(limits)) as results:
         async for nbytes, encoded in results:
             await send(encoded)
             del encoded  # or it would be held while the next is made
