@@ -218,9 +218,6 @@ def test_sharded_tensors_are_refused(tmp_path):
         for name in "a.pt", "a.safetensors":
             with pytest.raises(ac.UsageError, match="DTensor"):
                 ac.blocking.save(state, f"{sys.argv[1]}/{name}")
-        ac.blocking.save({"w": torch.ones(4)}, f"{sys.argv[1]}/a.pt")
-        with pytest.raises(ac.UsageError, match="DTensor"):
-            ac.blocking.load_into(f"{sys.argv[1]}/a.pt", state)
         dist.destroy_process_group()
         """,
         tmp_path,

@@ -38,21 +38,26 @@ class Archive:
         return archive
 
     @classmethod
-    async def find(cls, source: Input, *, verify: bool = True) -> "Archive | None":
-        """Open the archive, or return `None` if the source does not end like one."""
+    async def find(
+        cls, source: Input, *, verify: bool = True, start: int = 0, size: int | None = None
+    ) -> "Archive | None":
+        """Open the archive that is the source, or `size` bytes of it. `None` if that does not end like one."""
+        size = source.size if size is None else size
         with located(source.name):
-            tail_start = max(0, source.size - layout.END_SEARCH)
-            tail = await source.read(tail_start, source.size - tail_start)
-            end = layout.find_end(tail, source.size)
+            tail_start = max(0, size - layout.END_SEARCH)
+            tail = await source.read(start + tail_start, size - tail_start)
+            end = layout.find_end(tail, size)
             if end is None:
                 return None
             if end.offset >= tail_start:
                 directory = tail[end.offset - tail_start :][: end.size]
             else:
-                directory = await source.read(end.offset, end.size)
+                directory = await source.read(start + end.offset, end.size)
             name, entries = await build_in_thread(
-                lambda: _by_name(layout.parse_directory(bytes(directory), end)), items=end.size / 46
+                lambda: by_name(layout.parse_directory(bytes(directory), end)), items=end.size / 46
             )
+            for entry in entries.values() if start else ():
+                entry.header, entry.end = start + entry.header, start + entry.end
             return cls(source, name, entries, verify)
 
     def entry(self, name: str) -> Entry:
@@ -193,8 +198,7 @@ class Archive:
 
     def _check_crc(self, entry: Entry, crc: int) -> None:
         if self.verify and entry.has_crc and crc != entry.crc:
-            reason = f"the data is damaged: its CRC-32 is {crc:08x}, not the recorded {entry.crc:08x}"
-            raise ChecksumError(reason, record=entry.name, offset=entry.header)
+            raise ChecksumError(entry.crc_mismatch(crc), record=entry.name, offset=entry.header)
 
 
 def _header_offset(pair: tuple[Entry, Target]) -> int:
@@ -212,7 +216,7 @@ def _put(target: Target, position: int, data: memoryview) -> None:
         target(position, data)
 
 
-def _by_name(entries: list[Entry]) -> tuple[str, dict[str, Entry]]:
+def by_name(entries: list[Entry]) -> tuple[str, dict[str, Entry]]:
     """The folder that holds the records, and the records by their names within it."""
     # Folders have entries of their own after re-zipping, and macOS adds files that nobody asked for.
     files = [

@@ -70,6 +70,9 @@ class Entry:
         """torch writes 0 when told not to compute it, and signals that in no other way."""
         return bool(self.crc or not self.size)
 
+    def crc_mismatch(self, crc: int) -> str:
+        return f"the data is damaged: its CRC-32 is {crc:08x}, not the recorded {self.crc:08x}"
+
     def likely_offset(self) -> int:
         """Where the payload starts if nothing lies between the records. Only the local header can confirm it."""
         descriptor = (24 if self.wide else 16) if self.flags & _HAS_DESCRIPTOR else 0

@@ -15,7 +15,7 @@ from ..arrays.strided import resolve_bits, row_major
 from ..errors import ContainerError, FormatError, UsageError
 from .nodes import CompoundTensor, Decoration, Opaque, StorageRef, TensorRef
 from .reads import Reads
-from .tree import Rebuilder, checked_key
+from .tree import Rebuilder, checked_key, join, walk
 
 _ALWAYS_ALLOWED = (argparse.Namespace, types.SimpleNamespace)
 
@@ -126,6 +126,14 @@ class Materializer(Rebuilder):
 
     def can_rebuild(self, node: Opaque) -> bool:
         return node.maker is None and (node.class_name in self.classes or node.class_name == "torch.Size")
+
+    def unknown_class(self, key: str, tree: Any) -> str | None:
+        """What to say if the tree at `key` holds an object that would stay inert."""
+        for inner, node in walk(tree):
+            if type(node) is Opaque and not self.can_rebuild(node):
+                path = join(key, inner) if inner else key
+                return f"{path!r} is a {node.class_name}, which is rebuilt only if allow= names it"
+        return None
 
     def opaque(self, node: Opaque) -> Any:
         if node.class_name == "torch.Size" and node.args and type(node.args[0]) is tuple:

@@ -71,7 +71,7 @@ class Checkpoint(Handle):
 
     @property
     def format(self) -> str:
-        """`torch`, `torchscript`, `torch-stream`, `safetensors` or `sharded`."""
+        """`torch`, `torchscript`, `torch-stream`, `safetensors`, `sharded` or `distributed`."""
         return self._contents.format
 
     @property
@@ -161,16 +161,17 @@ class Checkpoint(Handle):
         def bind() -> Binding:
             catalog = Catalog(self._contents.tree, rename) if rename else self._catalog
             binding = Binding(catalog, slices or {}, cast, atomic)
-            binding.bind(targets, strict, StatefulBinder(binding, partial(self._materializer, place=None)))
+            flattened = self._contents.format == "distributed"
+            binding.bind(targets, strict, StatefulBinder(binding, partial(self._materializer, place=None), flattened))
             return binding
 
         with callers_streams(), located(self._contents.name):
             binding = await build_in_thread(bind)
-            with _noting_change(bool(binding.written) and not atomic):
+            with noting_change(bool(binding.written) and not atomic):
                 unchecked = await self._run(binding.reads, progress)
                 await in_thread(_call_all, binding.builders)
-            binding.finishers.append(partial(_mark_modified, binding.written))
-            with _noting_change(True):
+            binding.finishers.append(partial(mark_modified, binding.written))
+            with noting_change(True):
                 await in_thread(_call_all, binding.finishers)
             unverified = await in_thread(self._unverified, binding.catalog, set(unchecked))
         binding.report.unverified = [key for key in unverified if key in binding.claimed]
@@ -211,6 +212,8 @@ class Checkpoint(Handle):
 
         reads = Reads()
         with callers_streams(), located(self._contents.name):
+            if self._contents.confirm_sizes:
+                await self._contents.confirm_sizes()
             materializer, tree = await build_in_thread(prepare)
             await self._run(reads, progress, lane)
             return await build_in_thread(materializer.rebuild, tree)
@@ -252,7 +255,7 @@ class Checkpoint(Handle):
 
 
 @contextmanager
-def _noting_change(changes: bool) -> Iterator[None]:
+def noting_change(changes: bool) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
@@ -268,7 +271,7 @@ def _call_all(functions: Iterable[Callable[[], object]]) -> None:
         function()
 
 
-def _mark_modified(targets: list[Any]) -> None:
+def mark_modified(targets: list[Any]) -> None:
     """Autograd cannot see writes to raw memory, and would use a stale graph without complaint."""
     for target in targets:
         if is_torch_tensor(target) and not target.is_inference():

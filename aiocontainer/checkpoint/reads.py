@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..archive.archive import Target
 from ..arrays.dtypes import BYTE
-from ..arrays.strided import View, resolve_bits
+from ..arrays.strided import Box, View, resolve_bits, row_major
 from ..runtime.buffers import byte_view
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, Limits
@@ -17,6 +17,7 @@ from ..runtime.progress import Progress, ProgressCallback
 from ..runtime.tasks import gather
 from ..transfer.plan import Deliver
 from ..transfer.ring import Ring
+from .distributed.tiling import Shard, Stored, Tiling
 from .formats.base import Partial, TensorFile
 from .nodes import StorageRef, TensorRef
 
@@ -25,6 +26,16 @@ class _Fill(NamedTuple):
     start: int
     end: int
     deliver: Deliver
+    sliced: bool
+
+
+class _ShardFill(NamedTuple):
+    """Part of a shard, which is read as `assumed` says that it is stored."""
+
+    shard: Shard
+    assumed: TensorRef
+    box: Box
+    target: Any
     sliced: bool
 
 
@@ -53,6 +64,15 @@ def _memory_of(target: Any, ref: TensorRef) -> memoryview | None:
     return tensors.own_bytes(target) if tensors.FROM_TORCH[target.dtype] is ref.dtype else None
 
 
+def _typed(view: View, memory: Any) -> Any:
+    """An array or tensor over a memoryview or a uint8 tensor."""
+    if type(memory) is memoryview:
+        return view.over(memory)
+    from ..arrays import tensors
+
+    return tensors.TensorMaker(memory).tensor(view)
+
+
 def _fan_out(storage: StorageRef, fills: list[_Fill], position: int, window: memoryview) -> None:
     if storage.file.big_endian:
         unit = storage.dtype.swap_size
@@ -68,11 +88,15 @@ class Reads:
     def __init__(self) -> None:
         self._direct: dict[StorageRef, memoryview] = {}
         self._fills: dict[StorageRef, list[_Fill]] = defaultdict(list)
+        self._shards: list[_ShardFill] = []
         self._ring: Ring | None = None
 
     def storage(self, storage: StorageRef, out: Any) -> None:
         """Read all of a storage into a memoryview or a uint8 tensor."""
-        if type(out) is not memoryview:
+        if type(storage.place) is Tiling:
+            ref = TensorRef(storage, storage.dtype, 0, storage.place.shape, row_major(storage.place.shape))
+            self.tensor(ref, _typed(ref, out))
+        elif type(out) is not memoryview:
             self._stage(storage, View.dense(BYTE, (storage.nbytes,)), out, False)
         elif storage in self._direct or storage.file.big_endian:
             self._stage(storage, View.dense(BYTE, (storage.nbytes,)), np.frombuffer(out, np.uint8), False)
@@ -83,11 +107,24 @@ class Reads:
         """Read a tensor into an array or tensor of its shape, with any strides, dtype and device."""
         if 0 in ref.shape:
             return
-        memory = _memory_of(target, ref)
-        if memory is None:
+        if type(ref.storage.place) is Tiling:
+            whole = target if isinstance(target, np.ndarray) else target.detach()
+            for shard, box, part in ref.storage.place.split(ref, whole):
+                self.shard(shard, box, part, sliced=sliced)
+        elif (memory := _memory_of(target, ref)) is None:
             self._stage(ref.storage, ref, target, sliced)
         else:
             self.storage(ref.storage, memory)
+
+    def shard(self, shard: Shard, box: Box, target: Any, *, sliced: bool) -> None:
+        """Read a part of one shard of a distributed checkpoint."""
+        ref = shard.ref
+        self._shards.append(_ShardFill(shard, ref, box, target, sliced))
+        self.tensor(ref if target.shape == ref.shape else ref.through(ref.select(box)), target, sliced=sliced)
+
+    @property
+    def shard_places(self) -> list[Stored]:
+        return [each.shard.stored for each in self._shards]
 
     async def run(
         self, limits: Limits, callback: ProgressCallback | None, lane: Lane | None = None
@@ -98,11 +135,23 @@ class Reads:
         for file in by_file:
             file.source.ring = self._ring or file.source.ring
         files_at_once = max([2, *(file.source.width // 2 for file in by_file)])
-        unverified = await gather(
-            (file.read(*wanted, progress, lane) for file, wanted in by_file.items()), files_at_once
-        )
+        results = await gather((file.read(*wanted, progress, lane) for file, wanted in by_file.items()), files_at_once)
+        unverified = [storage for storages in results for storage in storages]
+        if self._shards:
+            again = await build_in_thread(self._review_shards, unverified, items=len(self._shards))
+            unverified += await again.run(limits, None, lane)
         progress.finish()
-        return [storage for storages in unverified for storage in storages]
+        return unverified
+
+    def _review_shards(self, unverified: list[StorageRef]) -> "Reads":
+        """Plan again the shards that are not stored as was assumed. Adds the tensors of unverified ones."""
+        again, unchecked = Reads(), set(unverified)
+        for shard, assumed, box, target, sliced in self._shards:
+            if shard.ref is not assumed:
+                again.shard(shard, box, target, sliced=sliced)
+            elif assumed.storage in unchecked or not assumed.storage.file.has_checksum(assumed.storage):
+                unverified.append(shard.whole)
+        return again
 
     def _stage(self, storage: StorageRef, view: View, target: Any, sliced: bool) -> None:
         self._fills[storage].append(_Fill(*view.byte_range(), filler(view, target), sliced))

@@ -1,8 +1,10 @@
 """Restores objects that have `state_dict` and `load_state_dict`: modules, optimizers, schedulers and others."""
 
 import itertools
+import re
 import sys
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,10 +12,11 @@ import numpy as np
 
 from ..arrays.dtypes import of_array
 from ..arrays.payloads import is_torch_tensor
+from ..arrays.sharded import is_dtensor
 from ..errors import UsageError
 from .catalog import view_of
 from .materialize import Materializer, references_in
-from .nodes import Opaque, TensorRef
+from .nodes import TensorRef
 from .targets import Binding, is_tensor
 from .tree import join, walk
 
@@ -22,12 +25,16 @@ _LIKE_PARAMETER = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg"),
     *("acc_delta", "sum", "ax", "prev", "step_size", "variance"),
 }
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
 class StatefulBinder:
-    def __init__(self, binding: Binding, materializer_for: Callable[[bool], Materializer]) -> None:
-        """`materializer_for(True)` makes torch tensors, and `(False)` numpy arrays."""
-        self._binding, self._materializer_for = binding, materializer_for
+    def __init__(self, binding: Binding, materializer_for: Callable[[bool], Materializer], flattened: bool) -> None:
+        """`materializer_for(True)` makes torch tensors, and `(False)` numpy arrays.
+
+        A `flattened` file has made all its dict keys text, and has dropped its empty dicts.
+        """
+        self._binding, self._materializer_for, self._flattened = binding, materializer_for, flattened
 
     def __call__(self, key: str, target: Any) -> None:
         torch = sys.modules.get("torch")
@@ -52,7 +59,7 @@ class StatefulBinder:
         """Parameters and buffers are filled in place. Whatever else its state has goes through its own loader."""
         binding, state = self._binding, module.state_dict(keep_vars=True)
         live = {id(tensor): tensor for tensor in itertools.chain(module.parameters(), module.buffers())}
-        fresh = {}
+        fresh, materializer = {}, self._materializer_for(True)
         for name, value in state.items():
             key = join(prefix, name)
             if torch.nn.parameter.is_lazy(value):
@@ -63,7 +70,7 @@ class StatefulBinder:
                 fresh[name] = binding.catalog.nodes[key]
                 binding.claim(key, fresh[name])
                 if not name.endswith("_extra_state"):
-                    self._compare(key, value)
+                    self._compare(key, value, materializer)
             else:
                 binding.report.missing.append(key)
 
@@ -73,7 +80,7 @@ class StatefulBinder:
             with torch.inference_mode(any(tensor.is_inference() for tensor in live.values())):
                 module.load_state_dict(state)
 
-        self._later(prefix, fresh, self._materializer_for(True), load)
+        self._later(prefix, fresh, materializer, load)
 
     def _optimizer(self, prefix: str, optimizer: Any, saved: Any) -> None:
         binding, materializer = self._binding, self._materializer_for(True)
@@ -81,6 +88,12 @@ class StatefulBinder:
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         try:
             numbers = [list(group["params"]) for group in saved["param_groups"]]
+            if self._flattened:
+                by_text = {str(number): number for number in itertools.chain(*numbers)}
+                saved = {
+                    **saved,
+                    "state": {by_text.get(key, key): each for key, each in saved.get("state", {}).items()},
+                }
             states = [dict(saved["state"].get(number, {})) for group in numbers for number in group]
             saved_options = set(saved["param_groups"][0])
         except (LookupError, TypeError, AttributeError, ValueError):
@@ -108,24 +121,41 @@ class StatefulBinder:
                 if id(ref) not in materializer.built and _same_kind(ref, current) and key in binding.catalog.tensors:
                     binding.tensor(key, current)
                     materializer.built[id(ref)] = current
+                elif is_dtensor(parameter) and (ref.shape or name in _LIKE_PARAMETER):
+                    self._sharded_like(parameter, key, ref, materializer)
                 elif ref.shape:
                     materializer.devices[ref.storage] = parameter.device
         self._later(prefix, saved, materializer, optimizer.load_state_dict, optimizer.param_groups[0]["params"])
 
     def _other(self, prefix: str, target: Any, saved: Any) -> None:
         self._binding.claim(prefix, saved)
-        current = [(join(prefix, key) if key else prefix, node) for key, node in walk(target.state_dict())]
+        state = target.state_dict()
+        current = [(join(prefix, key) if key else prefix, node) for key, node in walk(state)]
         tensors = [(key, node) for key, node in current if is_tensor(node)]
+        as_torch = any(is_torch_tensor(tensor) for _, tensor in tensors) if tensors else "torch" in sys.modules
+        materializer = self._materializer_for(as_torch)
         for key, tensor in tensors:
             if key in self._binding.catalog.nodes:
-                self._compare(key, tensor)
+                self._compare(key, tensor, materializer)
             else:
                 self._binding.report.missing.append(key)
-        as_torch = any(is_torch_tensor(tensor) for _, tensor in tensors) if tensors else "torch" in sys.modules
-        self._later(prefix, saved, self._materializer_for(as_torch), target.load_state_dict)
+        self._later(
+            prefix, _keyed_like(state, saved) if self._flattened else saved, materializer, target.load_state_dict
+        )
 
-    def _compare(self, key: str, current: Any) -> None:
+    def _sharded_like(self, model: Any, key: str, ref: TensorRef, materializer: Materializer) -> None:
+        """Have `ref` rebuilt as a `DTensor` that is placed as `model` is."""
+        from ..arrays import tensors
+
+        if id(ref) not in materializer.built:
+            fresh = sys.modules["torch"].empty_like(model, dtype=tensors.TO_TORCH.get(ref.dtype))
+            self._binding.tensor(key, fresh)
+            materializer.built[id(ref)] = fresh
+
+    def _compare(self, key: str, current: Any, materializer: Materializer) -> None:
         view = view_of(self._binding.catalog.nodes[key])
+        if is_dtensor(current) and type(view) is TensorRef:
+            self._sharded_like(current, key, view, materializer)
         if view and is_tensor(current) and 0 not in current.shape:  # an empty one is a placeholder
             self._binding.check(key, view, current.shape, _dtype_of(current))
 
@@ -139,16 +169,30 @@ class StatefulBinder:
     ) -> None:
         """Read `saved` into new memory, and then hand it to `load`."""
         binding = self._binding
-        for inner, node in walk(saved):
-            if type(node) is Opaque and not materializer.can_rebuild(node):
-                return binding.problems.append(
-                    f"{join(key, inner)!r} is a {node.class_name}, which is rebuilt only if allow= names it"
-                )
+        if problem := materializer.unknown_class(key, saved):
+            return binding.problems.append(problem)
         refs = [ref for ref in references_in(saved) if id(ref) not in materializer.built]
         materializer.reserve_tensors(refs, binding.reads)
         built: list[Any] = []
         binding.builders.append(lambda: built.append(materializer.rebuild(saved)))
         binding.finishers.append(lambda: _load(key, load, built[0], near))
+
+
+def _keyed_like(current: Any, saved: Any) -> Any:
+    """`saved`, with the keys and the empty dicts that flattening took from it, as far as `current` shows them."""
+    if type(saved) is list and type(current) is list:
+        return [*map(_keyed_like, current, saved), *saved[len(current) :]]
+    if type(saved) is not dict or not isinstance(current, Mapping):
+        return saved
+    keys, numbered = {str(key): key for key in current}, bool(current) and all(type(key) is int for key in current)
+    result: Any = Counter() if type(current) is Counter else {}
+    for text, value in saved.items():
+        key = keys.get(text, int(text) if numbered and _INTEGER.fullmatch(str(text)) else text)
+        result[key] = _keyed_like(current.get(key), value)
+    for key, value in current.items():
+        if key not in result and isinstance(value, Mapping) and not value:
+            result[key] = value
+    return result
 
 
 def _load(key: str, load: Callable[[Any], object], state: Any, near: Iterable[Any]) -> None:

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import DType, of_array
 from ..arrays.memory import aligned_empty
 from ..arrays.payloads import is_torch_tensor
-from ..arrays.strided import View
+from ..arrays.sharded import is_dtensor, local_part
+from ..arrays.strided import Box, Shape, View
 from ..errors import UsageError
 from ..runtime.buffers import byte_view
 from .catalog import Catalog, view_of
@@ -30,6 +31,15 @@ class LoadReport:
     unverified: list[str] = field(default_factory=list)
 
 
+class _Target(NamedTuple):
+    key: str
+    dtype: DType | None
+    shape: Shape
+    #: What is written to. Of a `DTensor` that is the local part, which lies at `box`, or nowhere if it is empty.
+    memory: Any
+    box: Box | None
+
+
 def is_stateful(target: Any) -> bool:
     return hasattr(target, "load_state_dict") and hasattr(target, "state_dict")
 
@@ -43,7 +53,7 @@ def _listed(items: list[str]) -> str:
     return ", ".join(map(repr, items[:_SHOWN])) + more
 
 
-def _inspect(target: Any) -> tuple[DType | None, object]:
+def inspect_target(target: Any) -> tuple[DType | None, object]:
     """The target's dtype, and something that is equal for targets that are tied."""
     address: object
     if isinstance(target, np.ndarray):
@@ -82,7 +92,7 @@ class Binding:
         self.builders: list[Callable[[], object]] = []
         self.finishers: list[Callable[[], object]] = []
         self.written: list[Any] = []
-        self._tied: dict[object, list[tuple[str, Any, DType | None]]] = {}
+        self._tied: dict[object, list[_Target]] = {}
 
     def bind(self, targets: Any, strict: bool, bind_stateful: Callable[[str, Any], None]) -> None:
         with bounded_depth():
@@ -101,11 +111,13 @@ class Binding:
 
     def tensor(self, key: str, target: Any) -> None:
         try:
-            dtype, identity = _inspect(target)
+            memory, box = local_part(target) if is_dtensor(target) else (target, ())
+            dtype, identity = inspect_target(memory)
         except UsageError as error:
             self.problems.append(f"{key!r} {error.reason.removeprefix('it ')}")
         else:
-            self._tied.setdefault(identity, []).append((key, target, dtype))
+            self._tied.setdefault(identity, []).append(_Target(key, dtype, tuple(target.shape), memory, box))
+            self.written += [] if memory is target else [target]
         self.claimed.add(key)
 
     def claim(self, key: str, node: Any) -> None:
@@ -139,15 +151,15 @@ class Binding:
             )
 
     def _keys(self) -> set[str]:
-        return {key for names in self._tied.values() for key, _, _ in names} if self._slices else set()
+        return {name.key for names in self._tied.values() for name in names} if self._slices else set()
 
-    def _bind_tied(self, names: list[tuple[str, Any, DType | None]]) -> None:
+    def _bind_tied(self, names: list[_Target]) -> None:
         """One name is enough. Of several the last wins, as in `load_state_dict`."""
-        present = [name for name in names if name[0] in self.catalog.tensors]
+        present = [name for name in names if name.key in self.catalog.tensors]
         if not present:
-            self.report.missing += [key for key, _, _ in names]
+            self.report.missing += [name.key for name in names]
         for name in present:
-            key, target, dtype = name
+            key, dtype, shape, target, box = name
             node = self.catalog.tensors[key]
             view = view_of(node)
             assert view is not None
@@ -156,8 +168,9 @@ class Binding:
             except UsageError as error:
                 self.problems.append(f"{key!r}: {error.reason}")
                 continue
-            if self.check(key, view, target.shape, dtype) and name is present[-1]:
-                self._fill(node, view, target, key in self._slices)
+            if self.check(key, view, shape, dtype) and name is present[-1] and box is not None:
+                part = view.select(box) if box else view
+                self._fill(node, part, target, key in self._slices or part.shape != view.shape)
 
     def _fill(self, node: Any, view: View, target: Any, sliced: bool) -> None:
         self.written.append(target)

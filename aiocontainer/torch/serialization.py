@@ -1,6 +1,6 @@
 """Drop-in replacements for `torch.load` and `torch.save`, for any location."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, Unpack
 
 import torch
@@ -42,9 +42,12 @@ def load(
     torch's safe globals load as `Opaque`. `mmap` and `encoding` have no effect. `options` are `load`'s.
     """
     _refuse_pickle_module(pickle_module)
-    trusted = [each for each in torch.serialization.get_safe_globals() if isinstance(each, type)]
-    allow = [*trusted, *options.pop("allow", ())]
-    return blocking.load(f, device=lambda saved_on: _place(map_location, saved_on), allow=allow, **options)
+    allow = with_safe_globals(options.pop("allow", ()))
+    return blocking.load(f, device=lambda saved_on: place(map_location, saved_on), allow=allow, **options)
+
+
+def with_safe_globals(allow: Iterable[type]) -> list[type]:
+    return [*(each for each in torch.serialization.get_safe_globals() if isinstance(each, type)), *allow]
 
 
 def _refuse_pickle_module(module: Any) -> None:
@@ -52,7 +55,7 @@ def _refuse_pickle_module(module: Any) -> None:
         raise UsageError(f"pickle_module={module.__name__} is not supported")
 
 
-def _place(map_location: MapLocation, saved_on: str) -> torch.device:
+def place(map_location: MapLocation, saved_on: str) -> torch.device:
     chosen: Any = map_location
     if isinstance(map_location, Mapping):
         chosen = map_location.get(saved_on)

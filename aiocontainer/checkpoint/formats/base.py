@@ -1,14 +1,15 @@
 """What the one restore path and the one save path need from a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...archive.archive import Target
 from ...arrays.payloads import Payload
+from ...runtime.buffers import slices
 from ...runtime.collector import build_in_thread
-from ...runtime.limits import Lane
+from ...runtime.limits import Lane, MiB
 from ...runtime.progress import Progress
 from ...transfer.input import Input
 from ...transfer.output import Piece
@@ -98,6 +99,8 @@ class Contents:
     tree: Any
     storages: list[StorageRef]
     metadata: dict[str, Any] = field(default_factory=dict)
+    #: For a format that opens its files late: makes sure that they hold the storages, before those get memory.
+    confirm_sizes: Callable[[], Awaitable[None]] | None = None
 
 
 @dataclass
@@ -107,3 +110,7 @@ class Draft:
     payloads: list[Payload]
     encode: Callable[[list[Payload]], Iterator[Piece]]
     size_bound: int
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Draft":
+        return cls([], lambda _: slices(memoryview(data), MiB), len(data))

@@ -10,8 +10,11 @@ shows that the list belongs to this data.
 import struct
 from collections.abc import Iterable
 
+from ...errors import ChecksumError
 from ...runtime.checksums import crc32_share
 from ...runtime.limits import KiB, MiB
+from ...transfer.plan import Span
+from .base import Partial
 
 RECORD = "aiocontainer/block_crcs"
 HEADER = b"ACBC" + struct.pack("<I", 1)
@@ -44,5 +47,21 @@ def unpack_list(data: memoryview) -> tuple[int, ...]:
     return (0, *struct.unpack(f"<{len(data) // 4}I", data))
 
 
-def range_is_sound(crcs: tuple[int, ...], block: int, start: int, size: int, crc: int) -> bool:
-    return crc32_share(crcs[start // block], size) ^ crc == crcs[-(-(start + size) // block)]
+def unpack_only_list(record: bytes, nbytes: int, crc: int) -> tuple[int, ...] | None:
+    """The list in the record of an archive with one storage, if it belongs to that storage."""
+    if not record.startswith(HEADER) or len(record) != list_offsets([nbytes])[-1]:
+        return None
+    crcs = unpack_list(memoryview(record)[len(HEADER) :])
+    return crcs if crcs[-1] == crc else None
+
+
+def worth_skipping(part: Partial) -> bool:
+    """Whether to leave it unverified if it has no list. Otherwise, reading all of it is the price of a check."""
+    return part.sliced and part.storage.nbytes > UNMARKED
+
+
+def check_span(crcs: tuple[int, ...], block: int, start: int, span: Span) -> None:
+    """Check whole blocks that were read from `start` in their storage."""
+    if crc32_share(crcs[start // block], span.size) ^ span.crc != crcs[-(-(start + span.size) // block)]:
+        reason = f"the data is damaged: {span.size} bytes do not match their block checksums"
+        raise ChecksumError(reason, offset=span.offset)

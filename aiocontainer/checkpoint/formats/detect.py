@@ -1,9 +1,10 @@
 """Finds out what a location holds from its content, and opens it."""
 
 import errno
+from collections.abc import Sequence
 
 from ...archive.archive import Archive
-from ...errors import ContainerError, FormatError, MissingFileError, StorageError
+from ...errors import ContainerError, FormatError, MissingFileError, StorageError, UsageError
 from ...runtime.limits import KiB
 from ...runtime.tasks import gather, in_thread
 from ...storage.names import as_text, child, display_name, parent, scheme_of
@@ -11,10 +12,13 @@ from ...storage.store import SourceLike
 from ...transfer.identify import explain_unreadable
 from ...transfer.input import Input
 from ...transfer.session import Session
+from ..distributed import folder as distributed_folder
+from ..distributed import metadata as distributed_metadata
 from . import caffe2, safetensors, shards, torch_stream, torch_zip
 from .base import Contents
 
 _HEAD = 256 * KiB
+_STANDARD_NAMES = [*(name for pair in shards.STANDARD_NAMES.values() for name in pair), distributed_metadata.NAME]
 
 
 async def open_contents(session: Session, location: SourceLike, *, verify: bool) -> Contents:
@@ -26,11 +30,14 @@ async def open_contents(session: Session, location: SourceLike, *, verify: bool)
     contents = await _read_file(source, verify)
     if contents is not None:
         return contents
-    files, metadata = await shards.read_index(source)
+    is_distributed = distributed_metadata.starts(await _head(source))
+    files, metadata = ({}, {}) if is_distributed else await shards.read_index(source)
     if text is None:
         raise FormatError(
             "an index must be given as a path or URL, so that its shards can be found", source=source.name
         )
+    if is_distributed:
+        return await distributed_folder.read(session, text, source, verify)
 
     async def read_shard(name: str) -> tuple[str, Contents]:
         shard = await _open(session, child(parent(text), name))
@@ -75,22 +82,31 @@ async def _open_path(session: Session, text: str) -> tuple[str, Input]:
         names = await store.list(text)
     else:
         return await _guess(session, text)
-    chosen = child(text, shards.choose(names, name))
+    chosen = child(text, _choose(names, name))
     return chosen, await _open(session, chosen)
 
 
+def _choose(names: Sequence[str], folder: str) -> str:
+    if distributed_metadata.NAME not in names:
+        return shards.choose(names, folder)
+    # Trainers keep other .pt files beside a distributed checkpoint, so only a model's standard names compete.
+    found = [name for name in _STANDARD_NAMES if name in names]
+    if len(found) > 1:
+        raise UsageError(f"the folder holds several checkpoints; name one of {found}", source=folder)
+    return found[0]
+
+
 async def _guess(session: Session, folder: str) -> tuple[str, Input]:
-    candidates = [name for pair in shards.STANDARD_NAMES.values() for name in pair]
-    for name in candidates:
+    for name in _STANDARD_NAMES:
         try:
             return child(folder, name), await _open(session, child(folder, name))
         except MissingFileError:
             continue
-    raise MissingFileError(f"the folder has none of {', '.join(candidates)}", source=display_name(folder))
+    raise MissingFileError(f"the folder has none of {', '.join(_STANDARD_NAMES)}", source=display_name(folder))
 
 
 async def _read_file(source: Input, verify: bool) -> Contents | None:
-    """`None` for JSON text, which may be an index."""
+    """`None` for what may be an index of other files: JSON text, or the metadata of a distributed checkpoint."""
     # Start with the end of the file that opening has already fetched.
     head = await _head(source) if _likely_head_first(source.name) else b""
     if not safetensors.starts(head) and (archive := await Archive.find(source, verify=verify)):
@@ -100,6 +116,6 @@ async def _read_file(source: Input, verify: bool) -> Contents | None:
         if format.starts(head):
             contents: Contents = await format.read(source, head)
             return contents
-    if shards.starts(head):
+    if shards.starts(head) or distributed_metadata.starts(head):
         return None
     raise await explain_unreadable(source, "a checkpoint")

@@ -12,6 +12,7 @@ from ...transfer.input import Input
 from .base import Contents
 
 MAX_INDEX = 100 * MiB
+_MAX_PATH = 1024
 #: The single file and the index of each format, in the order in which transformers looks for them.
 STANDARD_NAMES = {
     "safetensors": ("model.safetensors", "model.safetensors.index.json"),
@@ -70,9 +71,16 @@ def _parse_index(text: bytearray) -> tuple[dict[str, str], dict[str, Any]]:
     if not isinstance(files, dict):
         raise FormatError("this JSON text has no weight_map, so it is not the index of a sharded model")
     for key, name in files.items():
-        if type(name) is not str or not name.isprintable() or {"", ".."} & set(name.split("/")):
+        if not is_within_folder(name):
             raise FormatError(f"the index puts {key!r} in {name!r}, which is not a file within its folder")
     return files, metadata if isinstance(metadata, dict) else {}
+
+
+def is_within_folder(name: Any) -> bool:
+    """Whether a name from a file is a relative path that cannot lead out of that file's folder."""
+    if type(name) is not str or len(name) > _MAX_PATH or not name.isprintable():
+        return False
+    return not {"", ".."} & set(name.split("/"))
 
 
 def merge(name: str, files: Mapping[str, str], metadata: dict[str, Any], shards: Mapping[str, Contents]) -> Contents:

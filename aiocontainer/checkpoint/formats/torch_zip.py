@@ -9,7 +9,7 @@ from ...archive.archive import Archive, Target
 from ...archive.encoder import Encoder, OpenRecord, size_bound
 from ...archive.layout import Entry
 from ...arrays.payloads import Payload
-from ...errors import ChecksumError, FormatError, LimitError, located
+from ...errors import FormatError, LimitError, located
 from ...runtime.buffers import scratch
 from ...runtime.collector import build_in_thread
 from ...runtime.limits import GiB, Lane, MiB
@@ -50,9 +50,8 @@ class _ZipFile(TensorFile):
         records, ranged = list(whole), []
         for part in partial:
             storage = part.storage
-            # Slices of small storages aside, reading more than was asked for is the price of a check.
-            worth_skipping = part.sliced and storage.nbytes > block_crcs.UNMARKED
-            if not storage.place.method and (storage in crcs or worth_skipping or not self.has_checksum(storage)):
+            by_range = storage in crcs or block_crcs.worth_skipping(part) or not self.has_checksum(storage)
+            if by_range and not storage.place.method:
                 ranged.append(part)
             else:
                 records.append((storage.place, part.deliver))
@@ -71,9 +70,9 @@ class _ZipFile(TensorFile):
         planned.sort(key=lambda item: item[0].offset)
         await self.source.fetch([item[0] for item in planned], checksum=bool(crcs), progress=progress, lane=lane)
         for span, start, block, storage in planned:
-            if storage in crcs and not block_crcs.range_is_sound(crcs[storage], block, start, span.size, span.crc):
-                reason = f"the data is damaged: {span.size} bytes do not match their block checksums"
-                raise ChecksumError(reason, source=self.source.name, record=storage.place.name, offset=span.offset)
+            if storage in crcs:
+                with located(self.source.name, storage.place.name):
+                    block_crcs.check_span(crcs[storage], block, start, span)
 
     async def _block_crcs(self, storages: list[StorageRef]) -> dict[StorageRef, tuple[int, ...]]:
         """The lists of those storages that have a usable one."""
@@ -152,8 +151,11 @@ def _kind(archive: Archive) -> str:
 
 
 def draft(tree: Any, archive_name: str, alignment: int, keep_arrays: bool = False) -> Draft:
+    return draft_pickled(*dump(tree, keep_arrays), archive_name, alignment)
+
+
+def draft_pickled(pickled: bytes, payloads: list[Payload], archive_name: str, alignment: int) -> Draft:
     encoder = Encoder(archive_name, alignment=alignment)
-    pickled, payloads = dump(tree, keep_arrays)
     if len(pickled) > MAX_PICKLE:
         raise LimitError(f"the values other than tensors take {len(pickled)} bytes; the limit is {MAX_PICKLE}")
     sizes = [payload.nbytes for payload in payloads]

@@ -24,7 +24,7 @@ NESTED_PARTS = ("buffer", "sizes", "strides", "offsets")
 PACKED = {"quint4x2": 2, "quint2x4": 4}
 
 
-def _sizes(node: Any) -> Shape:
+def checked_sizes(node: Any) -> Shape:
     sizes = tuple(node.args[0] if type(node) is Opaque and node.args else node)
     if len(sizes) > 64 or not all(type(size) is int and 0 <= size < 1 << 62 for size in sizes):
         raise ValueError("its shape is not a few sizes")
@@ -43,7 +43,7 @@ def _sparse(layout: Any, data: Any) -> CompoundTensor:
     parts, (shape, *rest) = _tensors(names, data[: len(names)]), data[len(names) :]
     if kind == "sparse_coo":
         parts["coalesced"] = bool(rest and rest[0])
-    return CompoundTensor(kind, parts["values"].dtype.name, _sizes(shape), parts)
+    return CompoundTensor(kind, parts["values"].dtype.name, checked_sizes(shape), parts)
 
 
 def _quantized(whole: Any, offset: Any, shape: Any, stride: Any, scheme: Any, *_: Any) -> CompoundTensor:
@@ -51,7 +51,7 @@ def _quantized(whole: Any, offset: Any, shape: Any, stride: Any, scheme: Any, *_
     if not name.startswith("q"):
         raise ValueError(f"{name} is not a quantized type")
     if name in PACKED:
-        if offset or _sizes(stride) != row_major(_sizes(shape)):
+        if offset or checked_sizes(stride) != row_major(checked_sizes(shape)):
             raise ValueError("packed values are strided")
         values = TensorRef.checked(whole.storage, BYTE, 0, (-(-math.prod(shape) // PACKED[name]),), (1,))
     else:
@@ -61,12 +61,12 @@ def _quantized(whole: Any, offset: Any, shape: Any, stride: Any, scheme: Any, *_
     if type(scale) is list:  # as torch 1.4 wrote them
         scale, zero_point = np.fromiter(scale, np.float64), np.fromiter(zero_point, np.int64)
     parts = {"values": values, "scale": scale, "zero_point": zero_point, "axis": axis}
-    return CompoundTensor("quantized", name, _sizes(shape), parts)
+    return CompoundTensor("quantized", name, checked_sizes(shape), parts)
 
 
 def _meta(dtype: Any, shape: Any, stride: Any, requires_grad: Any) -> CompoundTensor:
-    parts = {"stride": _sizes(stride)}
-    return CompoundTensor("meta", named_dtype(dtype).name, _sizes(shape), parts, requires_grad is True)
+    parts = {"stride": checked_sizes(stride)}
+    return CompoundTensor("meta", named_dtype(dtype).name, checked_sizes(shape), parts, requires_grad is True)
 
 
 def _nested(*arguments: Any) -> CompoundTensor:

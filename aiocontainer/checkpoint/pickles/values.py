@@ -27,7 +27,12 @@ def read_pickle(machine: Machine) -> Any:
     """The next pickle's value, with `TensorRef` for its tensors."""
     machine.made_opaque = False
     tree = machine.load()
-    return _KnownValues(machine).rebuild(tree) if machine.made_opaque else tree
+    return known_values(machine, tree) if machine.made_opaque else tree
+
+
+def known_values(machine: Machine, tree: Any) -> Any:
+    """A copy of something that the machine has loaded, with its known types rebuilt."""
+    return _KnownValues(machine).rebuild(tree)
 
 
 def _only(kinds: tuple[type, ...], build: Callable[..., Any]) -> Callable[..., Any]:

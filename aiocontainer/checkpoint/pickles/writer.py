@@ -53,6 +53,11 @@ def dump(tree: Any, keep_arrays: bool) -> tuple[bytes, list[Payload]]:
         raise UsageError(f"the state holds a value that cannot be saved: {error}") from error
 
 
+def dump_view(view: View, payload: Payload) -> bytes:
+    """The pickle of one tensor, whose storage is `payload`."""
+    return _Pickler({id(view): (payload, view)}).run(view)[0]
+
+
 def _arrays_in(tree: Any) -> list[np.ndarray[Any, Any]]:
     """Those in containers. An array inside another kind of object must come back to it as an array."""
     arrays, pending, seen = [], [tree], set()
