@@ -1,7 +1,8 @@
 """A loopback S3 endpoint that adds 30 ms to each request and allows 100 MB/s on each connection.
 
 It shares the cores with the client, so it does as little as it can: it serves a folder with sendfile, and it
-counts and drops what is uploaded. Like S3, it echoes the checksums that it is sent.
+counts and drops what is uploaded. Like S3, it echoes the checksums that it is sent. Copies and deletes, with which
+some clients rename, are acknowledged.
 """
 
 import os
@@ -89,7 +90,14 @@ class Handler(socketserver.BaseRequestHandler):
         size, trailers = self.drop_body(headers)
         time.sleep(LATENCY)
         echo = {name: value for name, value in (headers | trailers).items() if name.startswith("x-amz-checksum-")}
-        if method == "PUT":
+        if source := headers.get("x-amz-copy-source"):
+            uploaded[key] = uploaded[unquote(source).partition("bucket/")[2]]
+            self.reply(200, body=b'<CopyObjectResult><ETag>"all"</ETag></CopyObjectResult>')
+        elif method == "DELETE":
+            self.reply(204)
+        elif "delete" in query:
+            self.reply(200, body=b"<DeleteResult></DeleteResult>")
+        elif method == "PUT":
             uploaded[key][query.get("partNumber", ["0"])[0]] = size
             self.reply(200, {"ETag": '"part"', **echo})
         elif method == "POST":
@@ -101,17 +109,19 @@ class Handler(socketserver.BaseRequestHandler):
         elif "list-type" in query:
             self.list(query.get("prefix", [""])[0])
         elif key in uploaded:
-            self.reply(200, length=sum(uploaded[key].values()))
+            self.reply(200, {"ETag": '"all"', "Last-Modified": MODIFIED}, length=sum(uploaded[key].values()))
         elif (self.server.root / key).is_file():
             self.send(method, self.server.root / key, headers.get("range"))
         else:
             self.reply(404)
 
     def list(self, prefix):
-        files = {str(path.relative_to(self.server.root)): path for path in self.server.root.rglob("*.*")}
+        files = filter(Path.is_file, self.server.root.rglob("*.*"))
+        sizes = {str(path.relative_to(self.server.root)): path.stat().st_size for path in files}
+        sizes |= {key: sum(parts.values()) for key, parts in uploaded.copy().items()}
         rows = "".join(
-            f"<Contents><Key>{key}</Key><Size>{path.stat().st_size}</Size></Contents>"
-            for key, path in sorted(files.items())
+            f"<Contents><Key>{key}</Key><Size>{size}</Size></Contents>"
+            for key, size in sorted(sizes.items())
             if key.startswith(prefix)
         )
         self.reply(200, body=f"<ListBucketResult><IsTruncated>false</IsTruncated>{rows}</ListBucketResult>".encode())
