@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import aiocontainer as ac
 
-from . import models
+from . import distributed, models
 from .rows import ROWS
 
 FOOTPRINTS = [
@@ -36,6 +36,12 @@ def write_inputs(folder, names):
             ac.blocking.save(state, folder / name, max_shard_size=models.nbytes(name) * 10 // 77)
             (folder / f"{name}.fingerprint").write_text(str(models.fingerprint(state)))
     os.sync()
+
+
+def write_distributed_inputs(folder, rows):
+    for name, ranks in {(name, row.ranks) for row in rows if row.ranks for name in ("tiny", row.model)}:
+        if not (path := folder / f"{name}.dcp{ranks}" / ".metadata").exists():
+            distributed.launch(ranks, ["-m", "benchmarks.distributed", name, str(path.parent)])
 
 
 @contextmanager
@@ -106,6 +112,7 @@ def main():
         needed = {ROWS[name].model for name in compared} | (
             {"large", "many", "most"} if "footprint" in names else set()
         )
+        write_distributed_inputs(folder, [ROWS[name] for name in compared])
         write_inputs(folder, {"tiny", *needed})
         with slow_link(folder) as environment:
             print("| Work | Contender | Seconds | GB/s | Our lead: median (range) |\n|---|---|---|---|---|")

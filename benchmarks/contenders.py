@@ -21,11 +21,17 @@ def _boto3():
     return boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
 
 
-def _connector():
-    from s3torchconnector import S3Checkpoint, S3ClientConfig
+def connector_settings():
+    from s3torchconnector import S3ClientConfig
 
     config = S3ClientConfig(force_path_style=True)
-    return S3Checkpoint("us-east-1", endpoint=os.environ["AWS_ENDPOINT_URL"], s3client_config=config)
+    return {"region": "us-east-1", "endpoint": os.environ["AWS_ENDPOINT_URL"], "s3client_config": config}
+
+
+def _connector():
+    from s3torchconnector import S3Checkpoint
+
+    return S3Checkpoint(**connector_settings())
 
 
 def _fsync(path):

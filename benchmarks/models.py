@@ -1,9 +1,11 @@
 """The checkpoints that are timed, as modules with seeded random weights."""
 
+import functools
 import os
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 
 def _transformer(width, layers, vocabulary):
@@ -30,7 +32,7 @@ def nbytes(name):
 
 
 def build(name, *, blank=False):
-    """Its pages are all touched, as those of a model in use are."""
+    """Its pages are all touched, as those of a model in use are. In a process group, each rank keeps its rows."""
     module, generator = torch.nn.Module(), torch.Generator().manual_seed(0)
     pool = torch.randn(1 << 20, generator=generator)
     for index, shape in enumerate(SHAPES[name]):
@@ -38,8 +40,21 @@ def build(name, *, blank=False):
         if not blank:
             for part in weights.view(-1).split(len(pool)):
                 torch.add(pool[: len(part)], index, out=part)
-        module.register_parameter(f"weight_{index}", torch.nn.Parameter(weights))
+        module.register_parameter(f"weight_{index}", torch.nn.Parameter(_spread(weights)))
     return module
+
+
+def _spread(tensor):
+    if not dist.is_initialized():
+        return tensor
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    return distribute_tensor(tensor, _mesh(), [Shard(0)], src_data_rank=None)
+
+
+@functools.cache
+def _mesh():
+    return dist.init_device_mesh("cpu", (dist.get_world_size(),))
 
 
 def wake_memory(name):
@@ -53,4 +68,9 @@ def wake_memory(name):
 
 
 def fingerprint(state):
-    return sum(int(tensor.view(torch.int32).sum(dtype=torch.int64)) for tensor in state.values())
+    """Of the whole model, also where each rank holds a part."""
+    parts = (tensor.to_local() if dist.is_initialized() else tensor for tensor in state.values())
+    total = torch.tensor(sum(int(part.view(torch.int32).sum(dtype=torch.int64)) for part in parts))
+    if dist.is_initialized():
+        dist.all_reduce(total)
+    return int(total)

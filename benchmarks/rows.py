@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial as with_
 
 from . import contenders as c
+from . import distributed as d
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Row:
     cold: bool = False
     #: The main rows run by default; the others when they are named.
     main: bool = True
+    #: For torch.distributed.checkpoint: how many processes share the model.
+    ranks: int = 0
 
 
 def _ours(name, suffix=".pt", **options):
@@ -49,6 +52,30 @@ def _saves(sync):
 LOCAL_LOADS = LOAD | TORCH_LOAD | {"torch.load mmap": (c.torch_load_mapped, ".pt")} | RUNAI | SAFETENSORS
 INTO = _ours("load_into") | {"torch.load + load_state_dict": (c.torch_load_into, ".pt")}
 
+
+def _distributed(ranks):
+    """Everybody restores the same folder, which the stock writer made on as many ranks."""
+    remote = {"s3torchconnector": d.connector, "fsspec": d.fsspec}
+    unsynced = {"aiocontainer": with_(d.ours, durable=False), "stock": with_(d.stock, sync_files=False)}
+    return {
+        f"dcp{ranks}-{name}": Row(
+            f"DCP {title}, {ranks} rank{'s' * (ranks > 1)}",
+            action,
+            "large",
+            {who: (with_(make, action), f".dcp{ranks}") for who, make in ({"aiocontainer": d.ours} | others).items()},
+            remote=others is remote,
+            main=ranks > 1,
+            ranks=ranks,
+        )
+        for name, title, action, others in [
+            ("remote-load", "restore over the slow link", "load_into", remote),
+            ("remote-save", "save over the slow link", "save", remote),
+            ("load", "local restore", "load_into", {"stock": d.stock}),
+            ("save", "local save, nobody syncing", "save", unsynced),
+        ]
+    }
+
+
 ROWS = {
     "remote-load": Row("Restore over the slow link", "load", "large", LOAD | RUNAI | REMOTE_LOADS, remote=True),
     "remote-save": Row("Upload over the slow link", "save", "large", _ours("save") | REMOTE_SAVES, remote=True),
@@ -75,6 +102,8 @@ ROWS = {
         "large",
         _ours("save_in_background") | {"DCP async_save": (c.dcp_async_save, ".dcp")},
     ),
+    **_distributed(2),
+    **_distributed(1),
     "cold": Row("Local restore, cold cache", "load", "large", LOCAL_LOADS, cold=True, main=False),
     "many-into": Row("20,000 tensors into a model", "load_into", "many", INTO, main=False),
     **{

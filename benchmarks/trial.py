@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import sys
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from . import models
+from . import distributed, models
 from .rows import ROWS
 
 DATA = Path(os.environ["BENCH_DATA"])
@@ -22,23 +23,34 @@ def evict(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def cache(path):
+    with open(path, "rb", buffering=0) as file:
+        while file.read(1 << 20):
+            pass
+
+
 def timed(model, function, *args):
     gc.collect()
     models.wake_memory(model)
+    distributed.wait_for_all()
     start = time.perf_counter()
     result = function(*args)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    distributed.wait_for_all()
     return time.perf_counter() - start, result
+
+
+def files_of(name):
+    path = DATA / name
+    return list(path.iterdir()) if path.is_dir() else [path]
 
 
 def saved_size(row, name):
     if not row.remote:
-        path = DATA / name
-        return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
-    request = urllib.request.Request(f"{os.environ['AWS_ENDPOINT_URL']}/bucket/{name}", method="HEAD")
-    with urllib.request.urlopen(request) as reply:
-        return int(reply.headers["Content-Length"])
+        return sum(file.stat().st_size for file in files_of(name))
+    with urllib.request.urlopen(f"{os.environ['AWS_ENDPOINT_URL']}/bucket?list-type=2&prefix={name}") as reply:
+        return sum(map(int, re.findall(rb"<Size>(\d+)", reply.read())))
 
 
 def run(row, function, model, suffix, out):
@@ -53,12 +65,8 @@ def run(row, function, model, suffix, out):
         assert saved_size(row, name) > models.nbytes(model)
         return seconds
     target = [models.build(model, blank=True)] if row.action == "load_into" else []
-    if row.cold:
-        evict(DATA / f"{model}{suffix}")
-    elif suffix != "/":
-        with open(DATA / f"{model}{suffix}", "rb", buffering=0) as file:
-            while file.read(1 << 20):
-                pass
+    for path in files_of(f"{model}{suffix}"):
+        (evict if row.cold else cache)(path)
     seconds, state = timed(model, function, f"{root}{model}{suffix}", *target)
     if not isinstance(state, np.ndarray):  # the bare read parses nothing
         expected = int((DATA / f"{model}.fingerprint").read_text())
@@ -68,16 +76,23 @@ def run(row, function, model, suffix, out):
 
 def main(row_name, contender):
     row = ROWS[row_name]
+    if row.ranks > 1 and not distributed.join():
+        return distributed.launch(row.ranks, ["-m", "benchmarks.trial", row_name, contender])
     factory, suffix = row.contenders[contender]
     function = factory()
     (DATA / "out").mkdir(exist_ok=True)
+    # The slow link remembers uploads, and no trial may find or replace another's.
+    out = f"out/{os.getppid() if row.ranks > 1 else os.getpid()}"
     try:
         # Everybody first handles a tiny model, untimed, which loads lazy imports and sets clients up.
-        run(row, function, "tiny", suffix, "out/warm-up")
-        print(run(row, function, row.model, suffix, "out/timed"), flush=True)
+        run(row, function, "tiny", suffix, f"{out}-warm-up")
+        seconds = run(row, function, row.model, suffix, f"{out}-timed")
+        distributed.wait_for_all()
     finally:
-        shutil.rmtree(DATA / "out")
+        shutil.rmtree(DATA / "out", ignore_errors=row.ranks > 1)  # every rank tries
         os.sync()
+    if distributed.leave() == 0:
+        print(seconds)
 
 
 if __name__ == "__main__":
