@@ -120,6 +120,8 @@ class Machine:
                     else:
                         value, at = memo[_U32(data, at)[0]], at + 4
                     push(value)
+                elif code == 0x94:  # MEMOIZE, of protocol 4, which the shortcut does not know
+                    memo[len(memo)], shortcuts = stack[-1], False
                 elif code == 0x4B:  # BININT1
                     at += 1
                     push(data[at - 1])
@@ -158,6 +160,18 @@ class Machine:
                 elif code == 0x47:  # BINFLOAT
                     push(_DOUBLE(data, at)[0])
                     at += 8
+                # These make the plain objects that fill the metadata of a distributed checkpoint.
+                elif code == 0x81:  # NEWOBJ
+                    arguments = pop()
+                    stack[-1] = self._record(stack[-1], arguments, new=True)
+                elif code == 0x7D:  # EMPTY_DICT
+                    push(self._counted({}))
+                elif code == 0x75:  # SETITEMS
+                    items = self._pop_to_mark()
+                    self._set_items(stack[-1], items)
+                elif code == 0x62:  # BUILD
+                    state = pop()
+                    self._build(stack[-1], state)
                 elif code == 0x2E:  # STOP
                     return pop()
                 else:
@@ -181,16 +195,16 @@ class Machine:
                 stack.append(True)
             case "\x87":
                 stack.append(self._pop(3))
-            case "}" | "]" | "\x8f":
-                stack.append(self._counted({} if code == 0x7D else [] if code == 0x5D else set()))
+            case "]" | "\x8f":
+                stack.append(self._counted([] if code == 0x5D else set()))
             case "l":
                 stack.append(self._counted(self._pop_to_mark()))
             case "d":
                 stack.append(self._set_items(self._counted({}), self._pop_to_mark()))
             case "\x91":
                 stack.append(frozenset(map(hashable, self._pop_to_mark())))
-            case "s" | "u":
-                items = self._pop(2) if code == 0x73 else self._pop_to_mark()
+            case "s":
+                items = self._pop(2)
                 self._set_items(stack[-1], items)
             case "a" | "e":
                 items = self._pop(1) if code == 0x61 else self._pop_to_mark()
@@ -198,17 +212,11 @@ class Machine:
             case "\x90":
                 items = self._pop_to_mark()
                 set.update(stack[-1], map(hashable, items))
-            case "b":
-                state = stack.pop()
-                self._build(stack[-1], state)
             case "c":
                 stack.append(Opaque(_text(self._line()), _text(self._line())))
             case "\x93":
                 module, name = self._pop(2)
                 stack.append(Opaque(str.__str__(module), str.__str__(name)))
-            case "\x81":
-                function, arguments = self._pop(2)
-                stack.append(self._record(function, arguments, new=True))
             case "\x92":
                 function, arguments, keywords = self._pop(3)
                 stack.append(self._record(function, arguments, new=True))
@@ -217,8 +225,6 @@ class Machine:
                 named = [Opaque(_text(self._line()), _text(self._line()))] if code == 0x69 else []
                 function, *rest = named + self._pop_to_mark()
                 stack.append(self._record(function, tuple(rest), new=not rest))
-            case "\x94":
-                self._memo[len(self._memo)] = stack[-1]
             case "p":
                 self._memo[int(self._line()[:10])] = stack[-1]
             case "g":
