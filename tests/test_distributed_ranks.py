@@ -48,11 +48,11 @@ def weights(seed=0):
 
 def position_after_training(rank):
     """The dataset's position at the save."""
-    return {"fingerprint": "5f3a", "epoch": 3, "history": [[2, 37]]}
+    return {"fingerprint": "5f3a", "epoch": 3, "history": [[4, 11], [2, 37]]}
 
 
 def position_before_restoring(rank):
-    return {"fingerprint": "", "epoch": 0, "history": []}
+    return {"fingerprint": "", "epoch": 0, "history": [[3, 0]]}
 
 
 def save_on_two(rank, url, options, local):
@@ -102,6 +102,7 @@ def test_save_on_two_ranks_and_restore_on_three(s3, key, tmp_path):
     for place in arguments[0], tmp_path / "stock", tmp_path / "ours" / ".metadata":
         tree = ac.blocking.load(place, framework="torch", storage_options=s3.options)
         assert_same(tree["model"], weights())
+        assert tree["data"] == saved
         assert list(tree["rng"]) in (["rank_0_of_2", "rank_1_of_2"], ["rank_1_of_2", "rank_0_of_2"])
     with ac.blocking.open_checkpoint(tmp_path / "ours") as checkpoint:
         for name in "rows", "columns":
@@ -225,6 +226,11 @@ def fail_in_many_ways(rank, url, options):
             spread(weights(2), mesh_of()), storage_writer=StorageWriter(url, storage_options=options), no_dist=True
         )
 
+    writer, planner = StorageWriter(url, storage_options=options), FailingPlanner(lambda: 1 / 0)
+    pending = dcp.async_save(spread(weights(2), mesh_of()), storage_writer=writer, planner=planner)
+    with pytest.raises(dcp.CheckpointException, match="ZeroDivisionError"):
+        pending.result()
+
     save(0, f"{url}-killed")
     with pytest.raises(RuntimeError):
         save(2, f"{url}-killed", FailingPlanner(lambda: os._exit(9)))
@@ -282,9 +288,8 @@ def test_all_ranks_together_fetch_little_more_than_the_model(mock, tmp_path):
     on_ranks(3, restore_rows, mock.options, names)
     size = sum(tensor.nbytes for tensor in large_model().values())
     for name in names:
-        assert size <= sum(seen.sent for seen in mock.seen if seen.path.startswith(f"/bucket/{name}")) <= 1.2 * size, (
-            name
-        )
+        fetched = sum(seen.sent for seen in mock.seen if seen.path.startswith(f"/bucket/{name}"))
+        assert size <= fetched <= 1.2 * size, name
 
 
 def restore_on_a_grid(rank, folder):

@@ -74,7 +74,7 @@ class StorageReader(InFolder, storage.StorageReader):
         self.unverified: list[str] = []
 
     def read_metadata(self) -> theirs.Metadata:
-        # With no **kwargs, torch raises this call's error rather than go on to look for each rank's own metadata.
+        # With no **kwargs, torch reports this call's error and does not go on to look for each rank's own metadata.
         async def read() -> metadata.Metadata:
             async with self._session() as session:
                 return await metadata.read(await session.open(child(self._folder, metadata.NAME), head_first=True))

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-# Ranks are forked from a clean process that has imported torch once.
+# Ranks are forked from a clean process that has made the slow imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch.distributed.checkpoint", "torch.distributed.fsdp", "torch._dynamo", "boto3"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "aiocontainer.storage.s3.store", "tests.test_distributed_ranks"])
 
 
 def on_ranks(count, function, *arguments, dying=()):
