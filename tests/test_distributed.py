@@ -5,6 +5,7 @@ import copy
 import io
 import os
 import pickle
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,7 @@ import aiocontainer as ac
 from aiocontainer.arrays import staging
 from aiocontainer.torch import StorageReader, StorageWriter
 
-from .support.helpers import assert_same, flipped, python, raw, rezip, torch_bytes, unzip
+from .support.helpers import MiB, assert_same, flipped, python, raw, rezip, torch_bytes, unzip
 from .support.mock import s3_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -101,6 +102,36 @@ async def test_parts_of_a_folder(tmp_path, writer):
         for key in "large", "transposed":
             assert raw(await checkpoint.read(key, np.s_[100:300:3, 5])) == raw(state[key][100:300:3, 5])
         assert "large" not in checkpoint.unverified if writer is StorageWriter else "large" in checkpoint.unverified
+
+
+@pytest.mark.parametrize("scheme", ["file", "az", "gs"])
+def test_other_locations_that_can_be_listed(request, tmp_path, key, scheme):
+    url, options = tmp_path.as_uri(), None
+    if scheme != "file":
+        url, server = f"{scheme}://bucket/{key}", request.getfixturevalue("azure" if scheme == "az" else "mock")
+        options = server.options if scheme == "az" else {"endpoint_url": server.url, "token": "dummy"}
+    for step in 1, 2:
+        state = {"w": torch.randn(300, 400), "step": step}
+        # async_save pickles the writer if it saves from another process.
+        writer = pickle.loads(pickle.dumps(StorageWriter(url, limits=ac.Limits(4), storage_options=options)))
+        dcp.async_save(state, storage_writer=writer).result()
+    with pytest.raises(dcp.CheckpointException, match="overwrite=False"):
+        dcp.save({"step": 3}, storage_writer=StorageWriter(url, overwrite=False, storage_options=options))
+    assert_same(restored(state, StorageReader(url, storage_options=options)), state)
+    assert_same(ac.blocking.load(url, framework="torch", storage_options=options), state)
+
+
+def test_save_and_restore_keep_to_the_memory_limit(tmp_path):
+    state, limits = {"flat": torch.ones(1 << 24), "strided": torch.ones(4096, 4096).T}, ac.Limits(memory=16 * MiB)
+    targets = {"flat": torch.zeros(1 << 24, dtype=torch.float64), "strided": torch.zeros(4096, 4096).T}
+    tracemalloc.start()  # it sees bytes and numpy arrays, which are all that is staged in
+    try:
+        dcp.save(state, storage_writer=StorageWriter(tmp_path, durable=False, limits=limits))
+        dcp.load(targets, storage_reader=StorageReader(tmp_path, limits=limits))
+        assert MiB < tracemalloc.get_traced_memory()[1] < 32 * MiB
+    finally:
+        tracemalloc.stop()
+    assert all(target.eq(1).all() for target in targets.values())
 
 
 def test_a_folder_goes_to_a_device_through_staging(tmp_path, monkeypatch):

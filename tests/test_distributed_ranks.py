@@ -46,33 +46,36 @@ def weights(seed=0):
     return state | {"half": state["rows"].to(torch.bfloat16), "empty": torch.zeros(0, 3)}
 
 
-def position_after_training(rank):
-    """The dataset's position at the save."""
-    return {"fingerprint": "5f3a", "epoch": 3, "history": [[4, 11], [2, 37]]}
+RECORDS = [b"%03d" % number for number in range(100)]
 
 
-def position_before_restoring(rank):
-    return {"fingerprint": "", "epoch": 0, "history": [[3, 0]]}
+def dataset(url, options):
+    """It takes its rank from the process group."""
+    return ac.Dataset(f"{url}.tfrecord", batch_size=5, shuffle=True, storage_options=options)
 
 
 def save_on_two(rank, url, options, local):
-    state = {"model": spread(weights(), mesh_of()), "data": position_after_training(rank), "rng": RandomState()}
+    with dataset(url, options).open() as batches:
+        seen = [record for _ in range(4) for record in next(batches)]
+        state = {"model": spread(weights(), mesh_of()), "data": batches.position(), "rng": RandomState()}
     dcp.save(state, storage_writer=StorageWriter(url, storage_options=options))
     dcp.save(state, storage_writer=dcp.FileSystemWriter(local / "stock"))
     pending = dcp.async_save(state, storage_writer=StorageWriter(), checkpoint_id=local / "ours")
     state["model"]["rows"].zero_()  # the save has its own copy
     pending.result()
-    return state["data"]
+    return state["data"], seen
 
 
 def restore_on_three(rank, url, options, local):
     positions = []
+    with dataset(url, options).open() as batches:
+        start = batches.position()
     for reader, unverified in [
         (StorageReader(url, storage_options=options), set()),
         (StorageReader(local / "stock"), {"model.rows", "model.columns", "model.half"}),
         (dcp.FileSystemReader(local / "ours"), set()),
     ]:
-        state = {"model": spread(weights(), mesh_of(), blank=True), "data": position_before_restoring(rank)}
+        state = {"model": spread(weights(), mesh_of(), blank=True), "data": dict(start)}
         dcp.load(state, storage_reader=reader)
         assert_same(gathered(state["model"]), weights())
         assert {*getattr(reader, "unverified", ())} - {"model.columns"} == unverified - {"model.columns"}
@@ -91,13 +94,18 @@ def restore_on_three(rank, url, options, local):
         ac.blocking.load_into(url, {"rng": RandomState()}, storage_options=options)
     with pytest.raises(dcp.CheckpointException, match="opened different checkpoints"):
         dcp.load({"model": targets}, storage_reader=StorageReader(local / ("ours" if rank else "stock")))
-    return positions
+    with dataset(url, options).open(resume=positions[0]) as batches:
+        return positions, [record for batch in batches for record in batch]
 
 
 def test_save_on_two_ranks_and_restore_on_three(s3, key, tmp_path):
     arguments = f"s3://bucket/{key}", s3.options, tmp_path
-    saved, _ = on_ranks(2, save_on_two, *arguments)
-    assert on_ranks(3, restore_on_three, *arguments) == [[saved] * 3] * 3
+    with ac.blocking.TFRecordWriter(f"s3://bucket/{key}.tfrecord", storage_options=s3.options) as writer:
+        writer.write_many(RECORDS)
+    before, after = on_ranks(2, save_on_two, *arguments), on_ranks(3, restore_on_three, *arguments)
+    saved = before[0][0]
+    assert [positions for positions, _ in after] == [[saved] * 3] * 3
+    assert sorted(record for _, seen in before + after for record in seen) == RECORDS
 
     for place in arguments[0], tmp_path / "stock", tmp_path / "ours" / ".metadata":
         tree = ac.blocking.load(place, framework="torch", storage_options=s3.options)
