@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/servers/bin:$(CURDIR)/.tools/azurite/node_modules/.bin
 
-.PHONY: demo test lint servers bench
+export CAFFE2_PYTHON ?= $(CURDIR)/.tools/caffe2/bin/python
+
+.PHONY: demo test lint servers docs interop bench
 
 # make demo URL=s3://bucket/demo.pt
 demo: .venv/installed
@@ -25,9 +27,21 @@ servers: .venv/installed
 		npm install --silent --prefix .tools/azurite azurite@3.35.0 || true; fi
 	@command -v weed >/dev/null || $(BIN)/pip install -q "moto[server]"
 
+docs: .venv/installed-for-tests
+	$(BIN)/mkdocs build --strict
+
+interop: .venv/installed-for-tests $(CAFFE2_PYTHON)
+	$(BIN)/pytest -m interop
+
 # make bench ARGS="--rounds 3 load save"
-bench: .venv-bench/installed
+bench: .venv-bench/installed $(CAFFE2_PYTHON)
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+# The real Caffe2, which needs an old Python.
+$(CURDIR)/.tools/caffe2/bin/python:
+	micromamba create -y -q -p "$(CURDIR)/.tools/caffe2" -c conda-forge python=3.9 pip
+	"$@" -m pip install -q "numpy<1.24" "protobuf<3.21" future six typing_extensions \
+		&& "$@" -m pip install -q --no-deps torch==1.8.1 || { rm -rf .tools/caffe2; false; }
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Stream ML checkpoints between numpy buffers and files, HTTP and object storage, asynchronously."""
+"""Stream ML checkpoints and training records between numpy buffers and files, HTTP and object storage."""
 
 from . import blocking, caffe2
 from .archive.reader import ArchiveReader

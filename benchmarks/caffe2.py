@@ -1,98 +1,57 @@
-"""Caffe2's formats: `python -m benchmarks.caffe2 [--rounds N] [--elements N] [TABLE ...]`.
+"""The rows of Caffe2's formats. CAFFE2_PYTHON names an interpreter with the real Caffe2.
 
-CAFFE2_PYTHON names an interpreter with the real Caffe2. Contenders take turns, each in a fresh process.
 Settings are the defaults, except that Caffe2 never syncs and we do: so writes are timed with all and with none syncing.
 """
 
-import argparse
 import os
-import statistics
-import subprocess
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
+from .harness import compare, header, measure
+
+ELEMENTS = 50_000_000
 DTYPES = {"float32": "float32", "float16": "float16", "int64": "int64 below 1,000"}
-OURS = ["aiocontainer", "aiocontainer.blocking"]
-SYNC, NO_SYNC = "everybody syncing", "nobody syncing"
-RECORD_SIZES = {"4 KiB": 4 << 10, "256 KiB": 256 << 10, "32 MiB": 32 << 20}
+BLOB_WORK = {"load": "load {}", "save-nosync": "save {}, nobody syncing", "save": "save {}, everybody syncing"}
+RECORD_SIZES = {"small": 4 << 10, "medium": 256 << 10, "large": 32 << 20}
 
 
-def trial(folder, action, contender, kind, count):
-    python = os.environ["CAFFE2_PYTHON"] if contender == "Caffe2" else sys.executable
-    command = [python, "-m", "benchmarks.caffe2_trial", folder, action, contender, str(kind), str(count)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
-    if done.returncode:
-        sys.exit(f"{command} failed:\n{done.stderr}")
-    return float(done.stdout.splitlines()[-1])
+def blobs(action, dtype, rounds, trial):
+    if "CAFFE2_PYTHON" not in os.environ:
+        sys.exit("set CAFFE2_PYTHON to a Python that has torch 1.8.1, as `make bench` does")
+    if action == "load":
+        trial("prepare", dtype, ELEMENTS, "Caffe2")  # everybody loads the file that Caffe2 wrote
+    title, contenders = f"Caffe2: {BLOB_WORK[action].format(DTYPES[dtype])}", ["aiocontainer", "blocking", "Caffe2"]
+    return compare(title, contenders, rounds, ELEMENTS / 1e6, "M elements/s", partial(trial, action, dtype, ELEMENTS))
 
 
-def compare(title, contenders, rounds, work, run):
-    """The ratios are each contender's time over the first one's."""
-    seconds, order = {contender: [] for contender in contenders}, list(contenders)
-    for _ in range(rounds):
-        for contender in order:
-            seconds[contender].append(run(contender))
-        order.append(order.pop(0))
-    for index, (contender, times) in enumerate(seconds.items()):
-        ratios = [theirs / ours for theirs, ours in zip(times, seconds[contenders[0]], strict=True)]
-        lead = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if index else ""
-        median = statistics.median(times)
-        print(f"| {'' if index else title} | {contender} | {median:.4f} | {work / median:.0f} | {lead} |", flush=True)
+def containers(action, size, rounds, trial):
+    count, method = 4 * ELEMENTS // size, action.removesuffix("-nosync")
+    title = f"`{method}`, {count:,} records of {size >> 10:,} KiB{'' if method == action else ', nobody syncing'}"
+    return compare(title, ["keyed", "ZIP"], rounds, count * size / 1e9, "GB/s", partial(trial, action, size, count))
 
 
-def header(unit):
-    print(f"\n| Work | Contender | Seconds | {unit} | Our lead: median (range) |\n|---|---|---|---|---|")
-
-
-def blobs(folder, rounds, elements):
-    header("Million elements/s")
+def footprints(_rounds, trial):
+    header(f"Caffe2 round trip of {2 * ELEMENTS:,} elements", "MiB beyond the array")
     for dtype, label in DTYPES.items():
-        trial(folder, "prepare", "Caffe2", dtype, elements)  # everybody loads the file that Caffe2 wrote
-        for action, title in (
-            ("load", "Load {}"),
-            ("save-nosync", f"Save {{}}, {NO_SYNC}"),
-            ("save", f"Save {{}}, {SYNC}"),
-        ):
-            run = partial(trial, folder, action, kind=dtype, count=elements)
-            compare(title.format(label), [*OURS, "Caffe2"], rounds, elements / 1e6, run)
+        print(f"| {label} | {trial('footprint', dtype, 2 * ELEMENTS, 'aiocontainer') / 2**20:.0f} |", flush=True)
 
 
-def containers(folder, rounds, elements):
-    header("MB/s")
-    for label, size in RECORD_SIZES.items():
-        count = max(1, 4 * elements // size)
-        for action in "write-nosync", "write_many-nosync", "write_many", "read", "read_many":
-            method, reads = action.removesuffix("-nosync"), action.startswith("read")
-            note = "" if reads else f", {SYNC if method == action else NO_SYNC}"
-            contenders = ["keyed", "ZIP", *["ZIP verify=False"] * reads]
-            run = partial(trial, folder, action, kind=size, count=count)
-            compare(f"`{method}`, {count:,} records of {label}{note}", contenders, rounds, count * size / 1e6, run)
+NAMES = {
+    **{f"caffe2-{action}-{dtype}": partial(blobs, action, dtype) for dtype in DTYPES for action in BLOB_WORK},
+    **{
+        f"keyed-{action}-{name}": partial(containers, action, size)
+        for name, size in RECORD_SIZES.items()
+        for action in ("write-nosync", "write_many-nosync", "read", "read_many")
+    },
+    "caffe2-footprint": footprints,
+}
+MAIN = [name for name in NAMES if not name.endswith("-medium")]
 
 
-def footprints(folder, _rounds, elements):
-    print(f"\n| Round trip of {2 * elements:,} elements | MiB beyond the array |\n|---|---|")
-    for dtype, label in DTYPES.items():
-        print(f"| {label} | {trial(folder, 'footprint', OURS[0], dtype, 2 * elements) / 2**20:.0f} |", flush=True)
+def run(name, rounds, folder, environment):
+    def trial(action, kind, count, contender):
+        python = os.environ["CAFFE2_PYTHON"] if contender == "Caffe2" else sys.executable
+        arguments = "-m", "benchmarks.caffe2_trial", folder, action, contender, kind, count
+        return measure(environment, *arguments, python=python)[0]
 
-
-def main():
-    tables = {"blobs": blobs, "keyed": containers, "footprint": footprints}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of: {', '.join(tables)}")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--elements", type=int, default=50_000_000, help="the round trip has twice as many")
-    arguments = parser.parse_args()
-    names = arguments.tables or list(tables)
-    if unknown := set(names) - set(tables):
-        parser.error(f"there is no table {min(unknown)!r}")
-    if "blobs" in names and "CAFFE2_PYTHON" not in os.environ:
-        parser.error("set CAFFE2_PYTHON to a Python that has torch 1.8.1")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            tables[name](folder, arguments.rounds, arguments.elements)
-
-
-if __name__ == "__main__":
-    main()
+    return NAMES[name](rounds, trial)

@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import os
-import re
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+
+from .harness import memory, wake_memory
 
 WARM_UP = 100_000  # enough elements to take the same code paths
 
@@ -23,8 +24,7 @@ def make_array(dtype, count):
 
 def timed(nbytes, function):
     gc.collect()
-    if not os.environ.get("BENCH_COLD_MEMORY"):  # as models.wake_memory, which needs a newer torch
-        np.empty(4 * nbytes, np.uint8)[::4096] = 1
+    wake_memory(4 * nbytes)
     start = time.perf_counter()
     result = function()
     return time.perf_counter() - start, result
@@ -124,9 +124,6 @@ def container_trial(folder, action, sync, contender, size, count):
 def footprint(folder, dtype, count):
     """The peak beyond the one array that exists at a time. It includes importing protobuf and numba."""
     from aiocontainer.blocking import caffe2
-
-    def memory(field):
-        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
     array, path = make_array(dtype, count), folder / "footprint.db"
     before = memory("VmRSS")

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import re
 import sys
 import time
 from pathlib import Path
@@ -11,12 +10,9 @@ from pathlib import Path
 import aiocontainer as ac
 
 from . import models
+from .harness import memory, wake_memory
 
 DATA = Path(os.environ["BENCH_DATA"])
-
-
-def memory(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 async def stream_records(dest, count, limits):
@@ -49,7 +45,7 @@ async def main(action, place, name, mebibytes):
     work, result_size, _model = operation(action, root, name, limits)
     gc.collect()
     gc.disable()  # the collector's pauses are the interpreter's, and depend on the rest of the process
-    models.wake_memory(name)
+    wake_memory(2 * models.nbytes(name))
     Path("/proc/self/clear_refs").write_text("5")
     before, longest, task = memory("VmRSS"), 0.0, asyncio.ensure_future(work)
     while not task.done():

@@ -43,23 +43,32 @@ def measure(environment, *arguments, python=sys.executable):
     return [float(number) for number in done.stdout.splitlines()[-1].split()]
 
 
-def header(unit):
-    print(f"\n| Work | Contender | Seconds | {unit} | Our lead: median (range) |\n|---|---|---|---|---|")
+_columns = []
 
 
-def compare(title, contenders, rounds, work, run):
-    """`run(contender)` gives seconds. A lead is a contender's time over the first one's in the same round."""
+def header(*columns):
+    """Start a table, unless it is the one that is being printed."""
+    if list(columns) != _columns:
+        _columns[:] = columns
+        print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def compare(title, contenders, rounds, work, unit, run):
+    """`run(contender)` gives seconds. Returns the leads: a contender's time over the first one's in each round."""
     seconds, order = {contender: [] for contender in contenders}, list(contenders)
-    ours = seconds[order[0]]
+    ours, leads = seconds[order[0]], {}
     for _ in range(rounds):
         for contender in order:
             seconds[contender].append(run(contender))
         order.append(order.pop(0))
+    header("Work", "Contender", "Seconds", "Speed", "Lead of the first: median (range)")
     for index, (contender, times) in enumerate(seconds.items()):
-        ratios, median = np.divide(times, ours), statistics.median(times)
+        leads[contender] = ratios = np.divide(times, ours).tolist()
+        median = statistics.median(times)
         lead = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if index else ""
         speed = f"{work / median:.2f}" if work < 100 * median else f"{work / median:,.0f}"
-        print(f"| {'' if index else title} | {contender} | {median:.4f} | {speed} | {lead} |", flush=True)
+        print(f"| {'' if index else title} | {contender} | {median:.4f} | {speed} {unit} | {lead} |", flush=True)
+    return leads
 
 
 def wake_memory(size):

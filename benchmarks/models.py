@@ -1,9 +1,7 @@
 """The checkpoints that are timed, as modules with seeded random weights."""
 
 import functools
-import os
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -55,16 +53,6 @@ def _spread(tensor):
 @functools.cache
 def _mesh():
     return dist.init_device_mesh("cpu", (dist.get_world_size(),))
-
-
-def wake_memory(name):
-    """Touch and free memory for the model twice over, just before anybody's timed run.
-
-    A VM that hands idle pages back to its host takes up to 40 times as long over a page's first use. That
-    falls on whoever happens to get such pages, and would drown all else. BENCH_COLD_MEMORY=1 leaves it in.
-    """
-    if not os.environ.get("BENCH_COLD_MEMORY"):
-        np.empty(max(2 * nbytes(name), 1 << 30), np.uint8)[::4096] = 1
 
 
 def fingerprint(state):

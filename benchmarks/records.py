@@ -1,11 +1,9 @@
-"""TFRecord and datasets: `python -m benchmarks.records [--rounds N] [ROW ...]`. See docs/benchmarks.md."""
+"""The TFRecord and dataset rows, and their trials."""
 
-import argparse
 import gc
 import os
 import statistics
 import sys
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -22,7 +20,7 @@ TITLES = {
     "tiny": "20-byte records",
     "sparse": "200 sparse features in changing order",
 }
-MAIN = ["scalars", "tokens", "images"]
+USUAL = ["scalars", "tokens", "images"]
 REMOTE = "slow link"
 
 
@@ -65,7 +63,7 @@ def _rows(kind):
         "decode": Row(f"Decode {title}", kind, ours | others | tf | (package if kind == "images" else {})),
         "raw": Row(f"Raw records, {title}", kind, raw | singly | tf | package, decode=False),
     }
-    if kind in MAIN:
+    if kind in USUAL:
         rows["shuffle"] = Row(f"Shuffle and decode {title}", kind, ours | tf, "shards")
         rows["remote"] = Row(f"Decode {title}, {REMOTE}", kind, link)
         rows["write"] = Row(f"`write_many`, {title}", kind, writers)
@@ -78,6 +76,8 @@ def _rows(kind):
 
 
 ROWS = {name: row for kind in KINDS for name, row in _rows(kind).items()}
+NAMES = [*ROWS, "dataset-footprint"]
+MAIN = [*(name for name, row in ROWS.items() if row.kind in USUAL), "dataset-footprint"]
 
 
 def trial(name, contender):
@@ -116,9 +116,7 @@ def footprint(shuffle, copies):
 
 
 def footprints(environment):
-    print(
-        "\n| Decode tokens | Seconds from process start to the first batch | Peak MiB of the process |\n|---|---|---|"
-    )
+    harness.header("Decode tokens", "Seconds from process start to the first batch", "Peak MiB of the process")
     for shuffle, copies in (False, 1), (False, 10), (True, 1), (True, 10):
         runs = [
             (time.time(), *harness.measure(environment, "-m", __spec__.name, "--footprint", shuffle, copies))
@@ -128,37 +126,22 @@ def footprints(environment):
         print(f"| {'shuffled' if shuffle else 'in order'}, {0.82 * copies:.1f} GB | {first:.2f} | {peak / 2**20:.0f} |")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)}, footprint")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--data", type=Path, help="a folder in which to keep the inputs between runs")
-    arguments = parser.parse_args()
-    names = arguments.rows or [*ROWS, "footprint"]
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = (arguments.data or Path(temporary)).resolve()
-        folder.mkdir(exist_ok=True)
-        with harness.slow_link(folder) as environment:
-            harness.header("Thousand records/s")
-            for name in names:
-                row = ROWS["shuffle-tokens" if name == "footprint" else name]
-                for form in row.form, f"{row.form}-small":
-                    record_data.write(folder, row.kind, form)
-                if name == "footprint":
-                    footprints(environment)
-                    continue
+def run(name, rounds, folder, environment):
+    def measure(contender):
+        return harness.measure(environment, "-m", __spec__.name, "--trial", name, contender)[0]
 
-                def run(contender, name=name):
-                    return harness.measure(environment, "-m", __spec__.name, "--trial", name, contender)[0]
-
-                if row.form == "shards":  # the one scan that counts the records is not timed
-                    for contender in list(row.contenders)[:2]:
-                        run(contender)
-                harness.compare(
-                    row.title, row.contenders, arguments.rounds, KINDS[row.kind].records * row.part / 1e3, run
-                )
+    row = ROWS.get(name, ROWS["shuffle-tokens"])
+    for form in row.form, f"{row.form}-small":
+        record_data.write(folder, row.kind, form)
+    if name not in ROWS:
+        return footprints(environment)
+    if row.form == "shards":  # the one scan that counts the records is not timed
+        for contender in row.contenders:
+            if contender.startswith("aiocontainer"):
+                measure(contender)
+    thousands = KINDS[row.kind].records * row.part / 1e3
+    return harness.compare(row.title, row.contenders, rounds, thousands, "k records/s", measure)
 
 
 if __name__ == "__main__":
-    command = {"--trial": trial, "--footprint": footprint}.get(sys.argv[1] if sys.argv[1:] else "")
-    command(*sys.argv[2:]) if command else main()
+    {"--trial": trial, "--footprint": footprint}[sys.argv[1]](*sys.argv[2:])

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from . import distributed, models
+from .harness import cache, wake_memory
 from .rows import ROWS
 
 DATA = Path(os.environ["BENCH_DATA"])
@@ -23,15 +24,9 @@ def evict(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def cache(path):
-    with open(path, "rb", buffering=0) as file:
-        while file.read(1 << 20):
-            pass
-
-
 def timed(model, function, *args):
     gc.collect()
-    models.wake_memory(model)
+    wake_memory(2 * models.nbytes(model))
     distributed.wait_for_all()
     start = time.perf_counter()
     result = function(*args)

@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from .support import servers
+from .support.command import command  # noqa: F401
 from .support.mock import MockServer
 
 pytest.register_assert_rewrite("tests.support.helpers")

@@ -166,6 +166,6 @@ class OpenRecord:
 
     def _stored(self, piece: Piece) -> Piece:
         if self.entry.stored_size < 8:
-            self._first_stored += piece[: 8 - self.entry.stored_size]
+            self._first_stored += bytes(piece[: 8 - self.entry.stored_size])
         self.entry.stored_size += len(piece)
         return piece

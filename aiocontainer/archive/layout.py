@@ -31,7 +31,7 @@ _END64 = struct.Struct("<4sQHHIIQQQQ")
 _LOCATOR = struct.Struct("<4sIQI")
 _END = struct.Struct("<4sHHHHIIH")
 _FIELD = struct.Struct("<HH")
-_DESCRIPTOR, _DESCRIPTOR64 = struct.Struct("<4sIII"), struct.Struct("<4sIQQ")
+DESCRIPTOR, DESCRIPTOR64 = struct.Struct("<4sIII"), struct.Struct("<4sIQQ")
 
 OVERFLOW = 0xFFFFFFFF
 _ENCRYPTED, _HAS_DESCRIPTOR, _UTF8 = 0x1, 0x8, 0x800
@@ -156,6 +156,24 @@ def parse_directory(directory: bytes, end: End) -> list[Entry]:
     return entries
 
 
+def parse_local(data: bytes, position: int, offset: int) -> tuple[Entry, int]:
+    """The entry of a local header in `data`, which starts at `offset`, and where its payload starts.
+
+    Its `end` stays 0 if a descriptor has its sizes.
+    """
+    _, _, flags, method, name_length, extra = LOCAL.unpack_from(data, position)
+    crc, stored_size, size = struct.unpack_from("<III", data, position + 14)
+    name_end = position + LOCAL.size + name_length
+    if OVERFLOW in (size, stored_size):
+        size, stored_size = _widen(data[name_end : name_end + extra], size, stored_size)
+    entry = Entry(
+        data[name_end - name_length : name_end], flags, method, crc, stored_size, size, offset + position, False
+    )
+    payload = offset + name_end + extra
+    entry.end = 0 if flags & _HAS_DESCRIPTOR else payload + stored_size
+    return entry, payload
+
+
 def _widen(extra: bytes, *values: int) -> list[int]:
     position = 0
     while position < len(extra):
@@ -210,7 +228,7 @@ def _header_frame(offset: int, alignment: int, flags: int, method: int, name: in
 def descriptor(entry: Entry) -> bytes:
     if not entry.flags & _HAS_DESCRIPTOR:
         return b""
-    shape = _DESCRIPTOR64 if entry.wide or entry.header >= OVERFLOW else _DESCRIPTOR
+    shape = DESCRIPTOR64 if entry.wide or entry.header >= OVERFLOW else DESCRIPTOR
     return shape.pack(DESCRIPTOR_MAGIC, entry.crc, entry.stored_size, entry.size)
 
 

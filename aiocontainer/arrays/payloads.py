@@ -30,6 +30,29 @@ class Produced:
 Payload: TypeAlias = memoryview | Produced
 
 
+@dataclass(eq=False)
+class Deferred:
+    """A tensor that is saved without ever being whole in memory. A `bare` one stands for a storage."""
+
+    payload: Produced
+    view: View
+    requires_grad: bool = False
+    device: str = "cpu"
+    bare: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.view.dtype.name
+
+    @property
+    def nbytes(self) -> int:
+        return self.view.nbytes
+
+
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return isinstance(value, getattr(torch, "Tensor", ()))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays.dtypes import BY_NAME as DTYPES
-from ..arrays.payloads import Payload, dense_payload, is_torch_tensor
+from ..arrays.payloads import Deferred, Payload, dense_payload, is_torch_tensor
 from ..errors import UsageError
 from ..runtime.buffers import byte_view, copy_bytes, scratch, slices
 from ..runtime.limits import MiB
@@ -218,6 +218,8 @@ def prepare(name: str, value: Any, style: Style) -> NumericBlob | ObjectBlob:
             value = value.data
         elif isinstance(value, np.generic) and not isinstance(value, bytes | str):
             value = np.asarray(value)
+        if type(value) is Deferred:
+            return NumericBlob(name, _data_type(value.dtype), value.shape, value.payload, style)
         if is_torch_tensor(value):
             dtype, payload = _torch_payload(value)
             return NumericBlob(name, _data_type(dtype), tuple(value.shape), payload, style)

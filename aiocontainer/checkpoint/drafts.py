@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 import numpy as np
 
 from ..archive.encoder import default_archive_name
-from ..arrays.payloads import is_torch_tensor
+from ..arrays.payloads import Deferred, is_torch_tensor
 from ..caffe2.encoding import can_save
 from ..errors import UsageError
 from ..runtime.limits import Limits
@@ -55,18 +55,23 @@ class Drafts:
         return [*self.shards.values(), self.last]
 
 
-def make_drafts(state: Any, dest: Any, options: SaveOptions) -> Drafts:
-    format, metadata, max_shard_size = options.get("format"), options.get("metadata"), options.get("max_shard_size")
-    alignment, keep_arrays = options.get("alignment", 64), options.get("keep_arrays", False)
-    text = as_text(dest) or ""
+def format_of(dest: Any, options: SaveOptions) -> Format:
+    format, text = options.get("format"), as_text(dest) or ""
     if format is not None and format not in SUFFIXES:
         raise UsageError(f"format is 'torch', 'safetensors' or 'caffe2', not {format!r}")
     if format is None:
         name = text or getattr(dest, "name", None)
         name = name.lower().removesuffix(_INDEX) if isinstance(name, str) else ""
-        a_folder = max_shard_size is not None and not text.endswith(_INDEX)
+        a_folder = options.get("max_shard_size") is not None and not text.endswith(_INDEX)
         by_suffix = (format for format, suffix in SUFFIXES.items() if name.endswith(f".{suffix}"))
         format = "safetensors" if a_folder else next(by_suffix, "torch")
+    return format
+
+
+def make_drafts(state: Any, dest: Any, options: SaveOptions) -> Drafts:
+    format, metadata, max_shard_size = format_of(dest, options), options.get("metadata"), options.get("max_shard_size")
+    alignment, keep_arrays = options.get("alignment", 64), options.get("keep_arrays", False)
+    text = as_text(dest) or ""
     if format == "caffe2":
         if max_shard_size is not None or metadata is not None:
             raise UsageError("a Caffe2 checkpoint is one file of blobs, with no max_shard_size= and no metadata=")
@@ -98,16 +103,24 @@ def _flatten(state: Any, container: str, holds: Callable[[Any], bool] = lambda _
             if not torch_tensors.dense_dtype(node):
                 raise UsageError(f"{container} cannot hold {key!r}, which is not a dense tensor with data")
             torch_tensors.check_allocated(node, repr(key))
-        elif type(node) not in (np.ndarray, np.memmap) and not holds(node):
+        elif type(node) not in (np.ndarray, np.memmap, Deferred) and not holds(node):
             if type(node) in (Opaque, CompoundTensor) or not any(True for _ in children(node) or ()):
                 kind = f"{'a' if children(node) is None or type(node) is Opaque else 'an empty'} {type(node).__name__}"
                 raise UsageError(
                     f"{container} holds only tensors, and {key!r} is {kind}; "
-                    "leave it out, pass it in a safetensors file's metadata=, or save a single .pt file"
+                    "leave it out, put it in a safetensors file's metadata, or save a single .pt file"
                 )
             continue
         tensors.append((key, node))
     return by_key(tensors)
+
+
+def _storage_of(tensor: Any) -> tuple[object, int] | None:
+    """Its identity and size."""
+    if type(tensor) is Deferred:
+        return id(tensor.payload), tensor.payload.nbytes
+    storage = tensor.untyped_storage() if is_torch_tensor(tensor) else None
+    return None if storage is None else (storage._cdata, storage.nbytes())
 
 
 def _sharded(
@@ -125,10 +138,9 @@ def _sharded(
     sizes = {}
     for key, tensor in tensors.items():
         # A torch file holds whole storages, so the tensors that share one stay together.
-        storage = tensor.untyped_storage() if format == "torch" and is_torch_tensor(tensor) else None
-        group = key if storage is None else storage._cdata
+        group, size = (format == "torch" and _storage_of(tensor)) or (key, tensor.nbytes)
         groups[group].append(key)
-        sizes[group] = tensor.nbytes if storage is None else storage.nbytes()
+        sizes[group] = size
     split = shards.split(((keys, sizes[group]) for group, keys in groups.items()), shards.parse_size(max_shard_size))
     names = shards.shard_names(base_name(index).removesuffix(_INDEX), len(split), secrets.token_hex(4))
     drafts, files = {}, dict[str, str]()

@@ -119,6 +119,11 @@ class TensorRef(View):
             )
         return cls(storage, dtype, offset, tuple(shape), tuple(stride))
 
+    @property
+    def is_its_storage(self) -> bool:
+        """Whether its elements, in C order, are just the storage's."""
+        return self.nbytes == self.storage.nbytes and not (self.conj or self.neg or self.offset) and self.contiguous
+
     def through(self, view: View) -> "TensorRef":
         """Another view of the same storage."""
         ref = TensorRef(self.storage, view.dtype, view.offset, view.shape, view.stride)

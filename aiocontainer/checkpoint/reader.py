@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays.payloads import is_torch_tensor
 from ..arrays.streams import callers_streams
-from ..errors import ChecksumError, ContainerError, UsageError, located
+from ..errors import ChecksumError, ContainerError, FormatError, UsageError, located
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, Limits
 from ..runtime.progress import ProgressCallback
@@ -71,7 +71,7 @@ class Checkpoint(Handle):
 
     @property
     def format(self) -> str:
-        """`torch`, `torchscript`, `torch-stream`, `safetensors`, `sharded` or `distributed`."""
+        """`torch`, `torchscript`, `torch-stream`, `safetensors`, `caffe2`, `sharded` or `distributed`."""
         return self._contents.format
 
     @property
@@ -227,12 +227,10 @@ class Checkpoint(Handle):
         self._unchecked_slices.update(unchecked)
         return unchecked
 
-    def _name_tensors(self, error: ChecksumError) -> None:
+    def _name_tensors(self, error: FormatError) -> None:
         def is_damaged(storage: StorageRef) -> bool:
-            return (storage.file.source.name, getattr(storage.place, "name", None)) == (
-                error.source,
-                error.record,
-            )
+            name = getattr(storage.place, "name", None)
+            return name is not None and (storage.file.source.name, name) == (error.source, error.record)
 
         if keys := self._catalog.keys_on(is_damaged):
             error.reason += f"; it holds the tensor {' and '.join(map(repr, keys[:3]))}"

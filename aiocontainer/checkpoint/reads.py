@@ -55,7 +55,7 @@ def filler(view: View, target: Any) -> Deliver:
 
 def _memory_of(target: Any, ref: TensorRef) -> memoryview | None:
     """The target's memory, if the storage's bytes belong there just as they are."""
-    if ref.conj or ref.neg or ref.offset or ref.nbytes != ref.storage.nbytes or not ref.contiguous:
+    if not ref.is_its_storage:
         return None
     if isinstance(target, np.ndarray):
         return byte_view(target) if target.flags.c_contiguous and target.dtype == ref.dtype.numpy else None
@@ -115,6 +115,15 @@ class Reads:
             self._stage(ref.storage, ref, target, sliced)
         else:
             self.storage(ref.storage, memory)
+
+    def discard(self, storage: StorageRef) -> None:
+        """Read all of a storage only to check it."""
+        if type(storage.place) is Tiling:
+            shape = storage.place.shape
+            nowhere = np.lib.stride_tricks.as_strided(np.empty(1, storage.dtype.numpy), shape, [0] * len(shape))
+            self.tensor(TensorRef(storage, storage.dtype, 0, shape, row_major(shape)), nowhere)
+        else:
+            self._fills[storage].append(_Fill(0, storage.nbytes, lambda *_: None, False))
 
     def shard(self, shard: Shard, box: Box, target: Any, *, sliced: bool) -> None:
         """Read a part of one shard of a distributed checkpoint."""

@@ -27,6 +27,11 @@ def as_patterns(sources: Path | Iterable[Path]) -> list[str]:
     return [text for text in texts if text]
 
 
+def is_pattern(location: str) -> bool:
+    path = split_query(location)[0]
+    return bool(_WILDCARD.search(path) or _SHARDS.fullmatch(path))
+
+
 async def expand(session: Session, patterns: list[str]) -> list[str]:
     """The files of each pattern, sorted by name."""
     found = await in_thread(lambda: [None if scheme_of(pattern) else _local(pattern) for pattern in patterns])

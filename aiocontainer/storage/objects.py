@@ -24,9 +24,9 @@ async def _call(method: Callable[..., Any], *args: object, abandon: bool = False
     return await resolved(await in_thread(method, *args, abandon=abandon))
 
 
-def _name_of(thing: object) -> str:
+def _name_of(thing: object, default: str | None = None) -> str:
     name = getattr(thing, "name", None)
-    return name if isinstance(name, str) else f"<{type(thing).__name__}>"
+    return name if isinstance(name, str) else default or f"<{type(thing).__name__}>"
 
 
 def _refuse_text(file: object) -> None:
@@ -113,7 +113,7 @@ class ForwardFile(ForwardSource):
 
 class _ForwardIterable(ForwardSource):
     def __init__(self, chunks: AsyncIterable[Buffer]) -> None:
-        self.name, self._chunks = "<stream>", aiter(chunks)
+        self.name, self._chunks = _name_of(chunks, "<stream>"), aiter(chunks)
 
     async def next_chunk(self) -> bytes | memoryview:
         async for chunk in self._chunks:

@@ -1,5 +1,6 @@
 """Examples as dicts, lists of them as columns, and the features that a file has."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -92,18 +93,31 @@ async def infer_features(
 
     One that always has the same number of values is `Fixed`, and any other `Ragged`.
     """
-    census = _Census()
     async with TFRecordReader(src, buffer_size=MiB, limits=limits, storage_options=storage_options) as reader:
-        async for batch in reader.batches(64):
-            await in_thread(census.add, batch[: None if records is None else records - census.count], reader.name)
-            if census.count == records:
-                break
+        census = await take_census(reader, records)
+    if census.failure:
+        raise census.failure
     return census.features()
 
 
-class _Census:
+async def take_census(reader: TFRecordReader, records: int | None, most_bytes: float = math.inf) -> "Census":
+    """It stops at the first record that is not an Example like those before it."""
+    census, size = Census(), 0
+    while (left := 64 if records is None else min(64, records - census.taken)) and size < most_bytes:
+        if census.failure or not (batch := await anext(reader.batches(left), None)):
+            break
+        census.taken, size = census.taken + len(batch), size + sum(map(len, batch))
+        try:
+            await in_thread(census.add, batch, reader.name)
+        except FormatError as error:
+            census.failure = error
+    return census
+
+
+class Census:
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.taken = 0
+        self.failure: FormatError | None = None
         # By name and whether it is a feature list.
         self._kinds: dict[tuple[str, bool], int] = {}
         self._sizes: dict[tuple[str, bool], set[int]] = defaultdict(set)

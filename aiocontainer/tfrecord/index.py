@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import ContainerError, FormatError, StorageError
 from ..runtime.limits import KiB
+from ..runtime.progress import ProgressCallback
 from ..runtime.tasks import in_thread
 from ..storage.base import Probe, WriteMode
 from ..storage.names import split_query
@@ -46,10 +47,10 @@ class Marks:
         return np.concatenate([*self._parts, [self.end]])
 
 
-async def scan(source: Input, rules: Rules, most: float = math.inf) -> Marks:
+async def scan(source: Input, rules: Rules, most: float = math.inf, progress: ProgressCallback | None = None) -> Marks:
     """Where the records are, from reading them."""
     marks = Marks(most)
-    async with aclosing(blocks_of(source, rules)) as blocks:
+    async with aclosing(blocks_of(source, rules, progress)) as blocks:
         while block := await blocks.next():
             marks.add(block.bounds + block.offset)
     return marks

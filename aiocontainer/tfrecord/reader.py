@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import ContainerError, FormatError, MissingRecordError, UsageError
 from ..runtime.limits import Limits, MiB
+from ..runtime.progress import ProgressCallback
 from ..runtime.tasks import in_thread, shielded
 from ..storage.base import ForwardSource, Probe, WriteMode
 from ..storage.names import as_text
@@ -48,6 +49,7 @@ class TFRecordReader(Handle):
         index: The location of a DALI index, or `True` to find one beside the file or else scan it. For `len`.
         buffer_size: The most bytes to read at a time.
         max_record_size: A longer record is a `LimitError`.
+        progress: Called during iteration with the file's bytes read so far and its size, which is 0 if unknown.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class TFRecordReader(Handle):
         index: SourceLike | bool = False,
         buffer_size: int | None = None,
         max_record_size: int = LARGEST_RECORD,
+        progress: ProgressCallback | None = None,
         limits: Limits | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -69,7 +72,7 @@ class TFRecordReader(Handle):
         #: What `skip_damaged` has passed over.
         self.damage: list[Damage] = []
         self._src, self._follow, self._live, self._index = src, follow, live or bool(follow), index
-        self._buffer_size = buffer_size
+        self._buffer_size, self._progress = buffer_size, progress
         self._strict = Rules(max_record_size)
         self._rules = replace(self._strict, on_damage=self._note_damage if skip_damaged else None)
         self._source: Input | ForwardSource | None = None
@@ -146,7 +149,7 @@ class TFRecordReader(Handle):
 
     async def write_index(self, dest: Destination, *, overwrite: bool = True) -> int:
         """Scan the file and write its index in DALI's format. Return the number of records."""
-        marks = await indexes.scan((await self._random_access()).source, self._strict)
+        marks = await indexes.scan((await self._random_access()).source, self._strict, progress=self._progress)
         self._bounds = await in_thread(marks.bounds)
         await indexes.write_index(self._session, dest, self._bounds, WriteMode(overwrite))
         return len(self)
@@ -184,7 +187,7 @@ class TFRecordReader(Handle):
         async with self._turn:
             source = self._usable_source()
             if self._stream is None:
-                chunks = Sequential(source, largest=self._buffer_size)
+                chunks = Sequential(source, largest=self._buffer_size, progress=self._progress)
                 live = self._live or (isinstance(source, Input) and source.grown)
                 self._stream = BlockStream(chunks, Scanner(source.name, self._rules), Block.records, live=live)
             while len(self.ready) < wanted:

@@ -50,12 +50,15 @@ class ShardedTFRecordWriter(RecordWriter):
         self._max_records, self._max_bytes = max_records or 1 << 62, max_bytes or 1 << 62
         #: The locations of the files that are complete.
         self.files: list[str] = []
-        self._next = RecordFile(self._session, self._folder + self._name_of(0), self._options)
+        self._next = RecordFile(self._session, self.location_of(0), self._options)
         self._file: RecordFile | None = None
         self._old: list[str] = []
 
     def _name_of(self, number: int) -> str:
         return self._name.format(number, shard=number)
+
+    def location_of(self, number: int) -> str:
+        return self._folder + self._name_of(number)
 
     async def _open(self) -> None:
         store = await self._session.stores.of(self._folder)
@@ -92,9 +95,9 @@ class ShardedTFRecordWriter(RecordWriter):
             await file.commit()
         finally:
             if file.output.committed:
-                self.files.append(self._folder + self._name_of(len(self.files)))
+                self.files.append(self.location_of(len(self.files)))
         self._file = None
-        self._next = RecordFile(self._session, self._folder + self._name_of(len(self.files)), self._options)
+        self._next = RecordFile(self._session, self.location_of(len(self.files)), self._options)
 
     async def _finish(self, error: BaseException | None) -> None:
         try:

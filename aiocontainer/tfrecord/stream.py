@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from ..errors import SourceChangedError
 from ..runtime.buffers import copy_bytes
 from ..runtime.limits import KiB, Lane, MiB
+from ..runtime.progress import ProgressCallback
 from ..runtime.tasks import Tasks, in_thread
 from ..storage.base import ForwardSource
 from ..transfer.input import Input
@@ -86,9 +87,9 @@ class BlockStream(Generic[T]):
 
 
 def blocks_of(
-    source: Input | ForwardSource, rules: Rules, offset: int = 0, count: int | None = 0
+    source: Input | ForwardSource, rules: Rules, progress: ProgressCallback | None = None
 ) -> BlockStream[Block]:
-    return BlockStream(Sequential(source, offset), Scanner(source.name, rules, offset, count), as_it_is)
+    return BlockStream(Sequential(source, progress=progress), Scanner(source.name, rules), as_it_is)
 
 
 async def is_compressed(source: Input) -> bool:

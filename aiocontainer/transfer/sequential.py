@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import SourceChangedError, TruncatedError
 from ..runtime.buffers import ByteArray
 from ..runtime.limits import Lane, Limits, MiB
+from ..runtime.progress import ProgressCallback
 from ..storage.base import ForwardSource
 from .ahead import Job, ReadAhead
 from .input import Input
@@ -53,11 +54,13 @@ class Sequential:
         first: int = MiB,
         largest: int | None = None,
         depth: int | None = None,
+        progress: ProgressCallback | None = None,
     ) -> None:
         self._source, self._offset, self._first, self._largest, self._depth = source, offset, first, largest, depth
         self._ahead: ReadAhead[Chunk] | None = None
         self._end = offset
         self._last_bytes = b""
+        self._progress = progress or (lambda *_: None)
 
     def start(self) -> None:
         source = self._source
@@ -72,6 +75,8 @@ class Sequential:
         """`None` at the end, as far as that is known."""
         if isinstance(self._source, ForwardSource):
             data = await self._source.next_chunk()
+            self._offset += len(data)
+            self._progress(self._offset, self._source.promised or 0)
             return Chunk(np.frombuffer(data, np.uint8).copy(), 0) if data else None
         if self._offset == self._end:
             await self.aclose()
@@ -85,6 +90,7 @@ class Sequential:
             raise
         self._offset += len(chunk.data)
         self._last_bytes = chunk.data[-_REMEMBERED:].tobytes()
+        self._progress(self._offset, self._end)
         return chunk
 
     async def grew(self, follow: bool) -> bool:

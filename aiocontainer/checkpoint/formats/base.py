@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...archive.archive import Target
+from ...archive.archive import Archive, Target
 from ...arrays.payloads import Payload
 from ...runtime.buffers import slices
 from ...runtime.collector import build_in_thread
@@ -99,6 +99,8 @@ class Contents:
     tree: Any
     storages: list[StorageRef]
     metadata: dict[str, Any] = field(default_factory=dict)
+    #: The ZIP files that hold the storages.
+    archives: list[Archive] = field(default_factory=list)
     #: For a format that opens its files late: makes sure that they hold the storages, before those get memory.
     confirm_sizes: Callable[[], Awaitable[None]] | None = None
 

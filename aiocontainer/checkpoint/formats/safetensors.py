@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...arrays.dtypes import BY_SAFETENSORS, of_array
-from ...arrays.payloads import Payload, dense_payload
+from ...arrays.payloads import Deferred, Payload, dense_payload
 from ...arrays.strided import row_major
 from ...errors import FormatError, LimitError, TruncatedError, UsageError, located
 from ...runtime.buffers import slices
@@ -96,6 +96,8 @@ def _describe(name: str, tensor: Any) -> tuple[dict[str, Any], int, Payload]:
     if isinstance(tensor, np.ndarray):
         dtype = of_array(tensor)
         payload = dense_payload(tensor, dtype) if dtype else None
+    elif type(tensor) is Deferred:
+        dtype, payload = tensor.view.dtype, tensor.payload
     else:
         from ...arrays import tensors
 

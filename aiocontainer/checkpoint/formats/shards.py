@@ -92,7 +92,9 @@ def merge(name: str, files: Mapping[str, str], metadata: dict[str, Any], shards:
         tree[key] = shard.tree[key]
     for shard in shards.values():  # transformers loads what the index leaves out too
         tree.update({key: value for key, value in shard.tree.items() if key not in tree})
-    return Contents(name, "sharded", tree, [each for shard in shards.values() for each in shard.storages], metadata)
+    storages = [each for shard in shards.values() for each in shard.storages]
+    archives = [each for shard in shards.values() for each in shard.archives]
+    return Contents(name, "sharded", tree, storages, metadata, archives)
 
 
 def parse_size(size: int | str) -> int:

@@ -100,7 +100,8 @@ class _ZipFile(TensorFile):
         return dict(zip(names, starts, strict=True)) if end == record_size else {}
 
 
-async def read(archive: Archive) -> Contents:
+async def read(archive: Archive, *, lacking_records: bool = False) -> Contents:
+    """With `lacking_records`, a storage whose record is absent is left with no `file`."""
     entries, name = archive.entries, archive.source.name
     if "data.pkl" not in entries:
         raise FormatError(f"this ZIP archive has no data.pkl, so it is not a checkpoint: {_kind(archive)}", source=name)
@@ -121,6 +122,8 @@ async def read(archive: Archive) -> Contents:
         folder = next((each for each in folders if f"{each}/{next(iter(found.by_key), '')}" in entries), folders[0])
         for key, storage in found.by_key.items():
             entry = entries.get(f"{folder}/{key}")
+            if entry is None and lacking_records:
+                continue
             if entry is None or entry.size != storage.nbytes:
                 raise _mismatch(storage, entry, name, f"{folder}/{key}")
             storage.file, storage.place = file, archive.checked(entry)
@@ -129,12 +132,12 @@ async def read(archive: Archive) -> Contents:
 
     tree = await build_in_thread(unpickle, "data.pkl", "data", "tensors")  # torch 1.4 used the second
     if "constants.pkl" not in records:
-        return Contents(name, "torch", tree, storages)
+        return Contents(name, "torch", tree, storages, archives=[archive])
     # A frozen TorchScript module keeps its weights among its constants.
     constants = await build_in_thread(unpickle, "constants.pkl", "constants")
     if constants and type(tree) is Opaque and type(tree.state) is dict:
         tree.state["CONSTANTS"] = constants
-    return Contents(name, "torchscript", tree, storages)
+    return Contents(name, "torchscript", tree, storages, archives=[archive])
 
 
 def _mismatch(storage: StorageRef, entry: Entry | None, source: str, record: str) -> FormatError:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...arrays.dtypes import BY_NAME, BYTE, DType
-from ...arrays.payloads import Payload, dense_payload, is_torch_tensor, place_arrays
+from ...arrays.payloads import Deferred, Payload, dense_payload, is_torch_tensor, place_arrays
 from ...arrays.strided import Shape, View
 from ...errors import ContainerError, UsageError
 from ..nodes import CompoundTensor, Opaque
@@ -140,6 +140,8 @@ class _Pickler(pickle._Pickler):
             payload, view = self._arrays[id(obj)]
             storage = self._number(id(payload), payload, view.dtype, "cpu", None)
             self._save_tensor(obj, storage, (view.offset, view.shape, view.stride, False, False), False)
+        elif kind is Deferred:
+            self._save_deferred(obj)
         elif kind is Opaque:
             self._save_opaque(obj)
         elif kind is CompoundTensor:
@@ -148,6 +150,14 @@ class _Pickler(pickle._Pickler):
             self._save_storage(self._number(id(obj), obj.payload, obj.dtype, "cpu", obj))
         elif not (self._torch and self._save_torch(obj)):
             super().save(obj)  # type: ignore[misc]
+
+    def _save_deferred(self, tensor: Deferred) -> None:
+        view = tensor.view
+        storage = self._number(id(tensor.payload), tensor.payload, view.dtype, tensor.device, None)
+        if tensor.bare:
+            return self._save_storage(storage)
+        layout = view.offset, view.shape, view.stride, view.conj, view.neg
+        self._save_tensor(tensor, storage, layout, tensor.requires_grad)
 
     def _save_plain_tensor(self, tensor: Any) -> bool:
         if self._arrays_are_tensors:
@@ -244,7 +254,8 @@ class _Pickler(pickle._Pickler):
 
     def _save_compound(self, tensor: CompoundTensor) -> None:
         def storage_of(values: Any, dtype: str) -> _Storage:
-            return _Storage(dense_payload(values, BY_NAME[dtype]), BY_NAME[dtype])
+            payload = values.payload if type(values) is Deferred else dense_payload(values, BY_NAME[dtype])
+            return _Storage(payload, BY_NAME[dtype])
 
         # Its parts are tensors whatever else the tree holds.
         parts = [part for part in tensor.parts.values() if type(part) is np.ndarray and id(part) not in self._arrays]

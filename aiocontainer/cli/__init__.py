@@ -1,0 +1,5 @@
+"""The `aiocontainer` command."""
+
+from .app import main
+
+__all__ = ["main"]

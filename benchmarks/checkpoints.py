@@ -1,0 +1,67 @@
+"""The checkpoint rows: their inputs, and their trials."""
+
+import os
+import statistics
+
+import torch
+from safetensors.torch import save_file
+
+import aiocontainer as ac
+
+from . import distributed, models
+from .harness import compare, header, measure
+from .rows import ROWS
+
+FOOTPRINTS = [
+    *(
+        (action, place, "large")
+        for action in ("load", "load_into", "load_into with a cast", "save", "write of unknown size")
+        for place in ("local", "remote")
+    ),
+    *((action, "local", model) for model in ("many", "most") for action in ("load", "load_into", "save")),
+]
+
+
+def write_inputs(folder, names):
+    for name in names:
+        if not (folder / f"{name}.fingerprint").exists():
+            state = models.build(name).state_dict()
+            torch.save(state, folder / f"{name}.pt")
+            save_file(state, folder / f"{name}.safetensors")
+            ac.blocking.save(state, folder / name, max_shard_size=models.nbytes(name) * 10 // 77)
+            (folder / f"{name}.fingerprint").write_text(str(models.fingerprint(state)))
+    os.sync()
+
+
+def write_distributed_inputs(folder, row):
+    for name in ("tiny", row.model) if row.ranks else ():
+        if not (path := folder / f"{name}.dcp{row.ranks}" / ".metadata").exists():
+            distributed.launch(row.ranks, ["-m", "benchmarks.distributed", name, str(path.parent)])
+
+
+def footprints(environment):
+    header("Work", "Extra MiB, default limits", "Extra MiB, 64 MiB limit", "Longest heartbeat wait, ms")
+    for case in FOOTPRINTS:
+        default, small = (measure(environment, "-m", "benchmarks.footprint", *case, limit) for limit in ("256", "64"))
+        wait = 1000 * max(default[1], small[1])
+        print(f"| {', '.join(case)} | {default[0] / 2**20:.0f} | {small[0] / 2**20:.0f} | {wait:.0f} |", flush=True)
+    code = "import time; start = time.perf_counter(); import aiocontainer; print(time.perf_counter() - start)"
+    print(f"\n`import aiocontainer`: {statistics.median(measure(environment, '-c', code)[0] for _ in range(7)):.3f} s")
+
+
+NAMES = [*ROWS, "footprint"]
+MAIN = [*(name for name, row in ROWS.items() if row.main), "footprint"]
+
+
+def run(name, rounds, folder, environment):
+    if name == "footprint":
+        write_inputs(folder, ["tiny", "large", "many", "most"])
+        return footprints(environment)
+    row = ROWS[name]
+    write_distributed_inputs(folder, row)
+    write_inputs(folder, ["tiny", row.model])
+
+    def trial(contender):
+        return measure(environment, "-m", "benchmarks.trial", name, contender)[0]
+
+    return compare(row.title, row.contenders, rounds, models.nbytes(row.model) / 1e9, "GB/s", trial)
