@@ -15,10 +15,10 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 @pytest.fixture
 def run(s3, tmp_path):
-    def run(*arguments):
+    def run(*arguments, program=sys.executable):
         environment = os.environ | {"AWS_ENDPOINT_URL": s3.url}
         done = subprocess.run(
-            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+            [program, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -36,6 +36,17 @@ def test_the_manuals_code_runs(run, page):
         print("ended")
     """
     assert run("-c", runner, "\n".join(BLOCK.findall(page.read_text()))).endswith("ended\n")
+    if page.name == "cli.md":
+        commands = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+        shown = run("-ec", f'aiocontainer() {{ "$0" -m aiocontainer "$@"; }}\n{commands}', sys.executable, program="sh")
+        assert "lost: record 'model.bias'" in shown
+
+
+def test_the_service(run):
+    downloaded, whole, cut, stored = run(ROOT / "examples/service.py").splitlines()
+    assert (downloaded, stored) == ("downloaded 4194304 weights", "stored: whole.tfrecord")
+    assert whole.endswith('200 {"records": 1000}')
+    assert "400 <stream>, record" in cut
 
 
 @pytest.mark.parametrize("arguments", [[], ["s3://bucket/demo.pt"]])
