@@ -17,9 +17,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 def run(s3, tmp_path):
     def run(*arguments, program=sys.executable):
         environment = os.environ | {"AWS_ENDPOINT_URL": s3.url}
-        done = subprocess.run(
-            [program, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
+        done = subprocess.run([program, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

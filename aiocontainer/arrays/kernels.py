@@ -35,6 +35,11 @@ def helper(function: F) -> F:
     return cast(F, _compile(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def inner_loop(function: F) -> F:
+    """A part of kernels that stays a function, so that its loop has the registers to itself."""
+    return cast(F, _compile(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
 @helper
 def load64(data: ByteArray, position: int) -> Any:
     """Eight bytes as a little-endian uint64. The compiler makes one load of it."""

@@ -10,7 +10,7 @@ from ..runtime.buffers import ByteArray
 from .kernels import at, helper, kernel, load64
 
 LONGEST = 10
-_STRIDE, _BATCH = 64, 1024
+BATCH, SHORTEST_BATCH, _STRIDE = 1024, 24, 64
 _TOP_BITS, _LOW_BITS = at(0x8080808080808080), at(0x7F7F7F7F7F7F7F7F)
 _GATHER_TOP_BITS = at(0x0002040810204081)
 _signed: Any = np.int64
@@ -60,7 +60,13 @@ def _last_bytes(data: ByteArray, position: int) -> Any:
 
 
 @helper
-def _squeeze(word: Any) -> int:
+def size_in(word: Any) -> int:
+    """The length of the varint that `word` starts with, or 9 if it is longer than 8 bytes."""
+    return (_signed(_trailing_zeros(~word & _TOP_BITS)) >> 3) + 1  # type: ignore[no-any-return]
+
+
+@helper
+def squeeze(word: Any) -> int:
     """The value of the varint of at most 8 bytes that `word` starts with."""
     ends = ~word & _TOP_BITS
     word &= (ends ^ (ends - at(1))) & _LOW_BITS
@@ -84,13 +90,19 @@ def read_run(data: ByteArray, position: int, end: int, out: NDArray[Any], index:
             after = base + _signed(_trailing_zeros(ends)) + 1
             ends &= ends - at(1)
             if after - position <= 8:
-                out[at(index)] = _squeeze(load64(data, position))
+                out[at(index)] = squeeze(load64(data, position))
             elif after - position <= LONGEST:
                 out[at(index)] = read(data, position, end)[0]
             else:
                 return -1
             position = after
             index += 1
+    return read_few(data, position, end, out, index, limit)
+
+
+@helper
+def read_few(data: ByteArray, position: int, end: int, out: NDArray[Any], index: int, limit: int) -> int:
+    """`read_run`, value by value."""
     while position < end:
         value, position = read(data, position, end)
         if position < 0:
@@ -133,12 +145,12 @@ def packed_size(values: NDArray[Any]) -> int:
 
 def pack(values: NDArray[Any], out: ByteArray) -> int:
     """Encode integers into `out`. Return their size, or -1 if they do not fit."""
-    return _pack(values, out, np.empty(_BATCH // 2, np.uint64))
+    return _pack(values, out, np.empty(BATCH // 2, np.uint64))
 
 
 def unpack(data: ByteArray, out: NDArray[Any]) -> int:
     """Decode all of `data` into `out`. Return how many values it holds, fitting or not, or -1 if malformed."""
-    return _unpack(data, out, np.empty(_BATCH, np.uint32))
+    return _unpack(data, out, np.empty(BATCH, np.uint32))
 
 
 # Short varints go a batch at a time through `words`. The arithmetic is then a loop of its own, which the compiler
@@ -158,9 +170,9 @@ def _pack(values: NDArray[Any], out: ByteArray, words: NDArray[np.uint64]) -> in
     if len(out) < LONGEST * len(values) and len(out) < run_size(values, 0, len(values)):
         return -1
     position, start = 0, 0
-    while start + _BATCH + 8 <= len(values):  # the next values overwrite what is stored in excess
+    while start + BATCH + 8 <= len(values):  # the next values overwrite what is stored in excess
         seen = at(0)
-        for pair in range(_BATCH // 2):
+        for pair in range(BATCH // 2):
             first, second = at(values[at(start + 2 * pair)]), at(values[at(start + 2 * pair + 1)])
             seen |= first | second
             low, low_size = _spread(first)
@@ -168,27 +180,32 @@ def _pack(values: NDArray[Any], out: ByteArray, words: NDArray[np.uint64]) -> in
             words[at(pair)] = low | high << at(8) * low_size | (low_size + high_size) << at(56)
         if seen >> at(21):
             break
-        for pair in range(_BATCH // 2):
+        for pair in range(BATCH // 2):
             word = words[at(pair)]
             for byte in range(8):
                 out[at(position) + at(byte)] = word >> at(8 * byte)
             position += _signed(word >> at(56))
-        start += _BATCH
+        start += BATCH
     return write_run(out, position, values, start, len(values))
 
 
-@kernel
-def _unpack(data: ByteArray, out: NDArray[Any], words: NDArray[np.uint32]) -> int:
-    position, index = 0, 0
-    while position + _BATCH + 8 <= len(data) and index + _BATCH <= len(out):
+@helper
+def read_short_run(
+    data: ByteArray, position: int, end: int, out: NDArray[Any], index: int, limit: int, words: NDArray[np.uint32]
+) -> int:
+    """`read_run`, for values that are mostly below 2**28. `words` has room for `BATCH` of them."""
+    while end - position >= SHORTEST_BATCH:
+        stop = min(end, position + BATCH, len(data) - _STRIDE - 8)
         after, count = position, 0
-        for base in range(position, position + _BATCH, _STRIDE):
-            ends = _last_bytes(data, base)
+        for base in range(position, stop, _STRIDE):
+            ends = _last_bytes(data, base) & ~at(0) >> at(max(0, base + _STRIDE - stop))
             while ends:
                 words[at(count)] = load64(data, after)
                 after = base + _signed(_trailing_zeros(ends)) + 1
                 ends &= ends - at(1)
                 count += 1
+        if not count or index + count > limit:
+            break
         long = _u32(0)
         for each in range(count):
             word = words[at(each)]
@@ -197,7 +214,12 @@ def _unpack(data: ByteArray, out: NDArray[Any], words: NDArray[np.uint32]) -> in
             word = _u32(word & _u32(stops ^ _u32(stops - _u32(1))))
             low = _u32(word & _u32(0x7F) | word >> _u32(1) & _u32(0x3F80))
             out[at(index + each)] = _u32(low | word >> _u32(2) & _u32(0x1FC000) | word >> _u32(3) & _u32(0xFE00000))
-        if long or not count:
+        if long:
             break
         position, index = after, index + count
-    return read_run(data, position, len(data), out, index, len(out))
+    return read_run(data, position, end, out, index, limit)
+
+
+@kernel
+def _unpack(data: ByteArray, out: NDArray[Any], words: NDArray[np.uint32]) -> int:
+    return read_short_run(data, 0, len(data), out, 0, len(out), words)

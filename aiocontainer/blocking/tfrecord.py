@@ -29,7 +29,7 @@ class TFRecordReader(Twin):
 
     def __iter__(self) -> PlainIterator[bytes]:
         ready = self._inner.ready
-        while ready or call(self._portal, self._inner.make_ready, 1):
+        while ready or self._inner.cut_more(1) or call(self._portal, self._inner.make_ready, 1):
             yield ready.popleft()
 
     def __next__(self) -> bytes:

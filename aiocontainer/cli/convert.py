@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,6 +110,7 @@ async def _records(
 async def copy_records(reader: TFRecordReader, writer: RecordWriter) -> int:
     count = 0
     while await reader.make_ready(1):
+        reader.cut_more(sys.maxsize)
         records = list(reader.ready)
         reader.ready.clear()
         await writer.write_many(records)

@@ -16,7 +16,7 @@ from .position import Position
 from .rows import Rows
 from .settings import IS_PADDING, Settings
 
-_PIECE = 2 * MiB
+_PIECE = 9 * MiB  # a whole chunk
 _MOST_BATCHES = 1024
 
 
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """One thread's work: whole batches from one buffer, or one batch from several."""
+    """One thread's work: whole batches, of which the first may begin in earlier buffers."""
 
     parts: list[Rows]
     slots: list[Slot]
@@ -47,7 +47,7 @@ async def pieces(source: AsyncIterator[Rows], slots: Iterator[Slot], singly: boo
         most = 0 if singly else _PIECE * total // (int((rows.ends - rows.starts).sum()) + layout.OVERHEAD * total + 1)
         while slot and start + slot.size - held <= total:
             group, end, slot = [slot], start + slot.size - held, next(slots, None)
-            while slot and not parts and end + slot.size <= min(total, start + most) and len(group) < _MOST_BATCHES:
+            while slot and end + slot.size <= min(total, start + most) and len(group) < _MOST_BATCHES:
                 group.append(slot)
                 end, slot = end + slot.size, next(slots, None)
             yield Piece([*parts, rows.part(start, end)], group)
@@ -72,7 +72,7 @@ class Assembler:
             from ..tfrecord import decode_kernel, decoder
 
             self._decoder, self.walk = decoder.Decoder(settings.features), decode_kernel.walk
-            self._no_rows = self._decoder.decode(*decoder.packed([]))
+            self._decoder.decode(decoder.packed([]))
             self.walk(np.empty(0, np.uint8), 0)
         self._pads_rows = any(feature.pad is not None for feature in (settings.features or {}).values())
 
@@ -101,16 +101,15 @@ class Assembler:
         if self._decoder is None:
             records = list(itertools.chain.from_iterable(layout.cut(*rows[:3]) for rows in parts))
             return records, len(records), None
-        decoded, count = list[Columns](), 0
+        columns, bad = self._decoder.decode_until_error([rows[:3] for rows in parts])
+        before = 0
         for rows in parts:
-            columns, bad = self._decoder.decode_until_error(*rows[:3])
-            if bad:
-                file, offset, record = rows.origin.place_of(int(rows.starts[bad.row]))
+            if bad and bad.row < before + len(rows.starts):
+                file, offset, record = rows.origin.place_of(int(rows.starts[bad.row - before]))
                 error = FormatError(bad.reason, source=self._corpus.files[file].name, record=str(record), offset=offset)
-                return columns, 0 if count else bad.row, error
-            decoded.append(columns)
-            count += len(rows.starts)
-        return decoded[0] if len(decoded) == 1 else _joined(decoded or [self._no_rows]), count, None
+                return columns, bad.row, error
+            before += len(rows.starts)
+        return columns, before, None
 
 
 def _part(whole: Any, start: int, end: int) -> Any:

@@ -1,15 +1,16 @@
 """Reads all files from start to end, which needs no counts."""
 
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import AsyncExitStack
 from functools import partial
 
 from ..errors import UsageError
 from ..runtime.limits import Lane, MiB
-from ..runtime.tasks import in_thread
 from ..tfrecord.layout import FOOTER, HEADER
 from ..tfrecord.scanner import Block, Rules, Scanner
+from ..tfrecord.stream import BlockStream, Chunks, as_it_is
 from ..transfer.ahead import Job, ReadAhead
-from ..transfer.sequential import Chunk, chunk_size, read_chunk
+from ..transfer.sequential import Chunk, Sequential, chunk_size, read_chunk
 from .corpus import Corpus
 from .files import DataFile, OpenFiles
 from .position import Place
@@ -17,7 +18,7 @@ from .rows import Origin, Rows
 
 
 async def rows_in_order(corpus: Corpus, files: OpenFiles, rules: Rules, at: Place) -> AsyncGenerator[Rows, None]:
-    """One read-ahead spans the files, so there is no pause between them."""
+    """One read-ahead spans remote files, so there is no pause between them."""
     if at.file >= len(corpus.files):
         raise UsageError("the position lies outside the data")
     depth, limits = corpus.width(files), files.session.limits
@@ -34,20 +35,41 @@ async def rows_in_order(corpus: Corpus, files: OpenFiles, rules: Rules, at: Plac
                 yield taken, partial(_read, files, file, offset, taken)
                 offset, size = offset + taken, min(2 * size, largest)
 
-    async with ReadAhead(jobs(), limits, depth) as chunks:
+    async with ReadAhead(() if corpus.local else jobs(), limits, depth) as ahead:
         for number, offset, record in starts:
-            file, at_end = corpus.files[number], False
-            scanner = Scanner(file.name, rules, offset, record)
-            scan = scanner.next_block
-            while not at_end:
-                if at_end := offset >= file.size:
-                    scan = partial(scanner.last_block, False)
-                else:
-                    scanner.feed(chunk := await anext(chunks))
-                    offset += len(chunk.data)
-                while block := await in_thread(scan) if scanner.is_heavy else scan():
+            file = corpus.files[number]
+            async with AsyncExitStack() as opened:
+                chunks: Chunks = _Share(ahead, file.size - offset)
+                if corpus.local:
+                    chunks = Sequential((await opened.enter_async_context(files.use(file))).source, offset)
+                blocks = BlockStream(chunks, Scanner(file.name, rules, offset, record), as_it_is)
+                opened.push_async_callback(blocks.aclose)
+                while block := await blocks.next():
                     if number > at.file or block.end > at.offset:
                         yield _rows(number, block, at.offset if number == at.file else 0)
+
+
+class _Share:
+    """One file's chunks, out of a read-ahead that spans many."""
+
+    def __init__(self, ahead: ReadAhead[Chunk], size: int) -> None:
+        self._ahead, self._left = ahead, size
+
+    def reader_in_place(self) -> None:
+        return None
+
+    async def next_chunk(self) -> Chunk | None:
+        if self._left <= 0:
+            return None
+        chunk = await anext(self._ahead)
+        self._left -= len(chunk.data)
+        return chunk
+
+    async def grew(self, follow: bool) -> bool:
+        return False
+
+    async def aclose(self) -> None:
+        pass
 
 
 async def _read(files: OpenFiles, file: DataFile, offset: int, size: int, lane: Lane) -> Chunk:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import FormatError
-from ..runtime.buffers import ByteArray
+from ..runtime.buffers import ByteArray, keep_freed_memory
 from ..runtime.limits import Lane, MiB
 from ..runtime.tasks import gather, in_thread
 from ..tfrecord.layout import FOOTER, HEADER, Offsets, running_total
@@ -54,6 +54,7 @@ class WindowReader:
                     return
 
     async def _read(self, window: Window, lane: Lane) -> Rows:
+        keep_freed_memory()
         stretches = self._stretches(np.sort(window.blocks))
         data = np.empty(stretches[-1].end, np.uint8)
         by_file = itertools.groupby(stretches, lambda stretch: stretch.place.file)
@@ -72,11 +73,19 @@ class WindowReader:
         return list(map(_Stretch, places, records, bounds, bounds[1:]))
 
     async def _read_file(self, stretches: list[_Stretch], data: ByteArray, lane: Lane) -> list[tuple[Offsets, Offsets]]:
+        def read_while_quick() -> None:
+            for stretch in itertools.takewhile(lambda _: cursor.source.quick, stretches):
+                cursor.source.read_now(stretch.place.offset, data[stretch.start : stretch.end].data)
+                found.append(self._check(stretch, data))
+
+        found: list[tuple[Offsets, Offsets]] = []
         async with self._files.use(self._corpus.files[stretches[0].place.file]) as cursor:
-            await cursor.fill(
-                [(each.place.offset, data[each.start : each.end].data) for each in stretches], lane, _UNSPLIT
-            )
-        return await in_thread(lambda: [self._check(stretch, data) for stretch in stretches])
+            if cursor.source.quick and not cursor.compressed:
+                await in_thread(read_while_quick)
+            if not (rest := stretches[len(found) :]):
+                return found
+            await cursor.fill([(each.place.offset, data[each.start : each.end].data) for each in rest], lane, _UNSPLIT)
+        return found + await in_thread(lambda: [self._check(stretch, data) for stretch in rest])
 
     def _check(self, stretch: _Stretch, data: ByteArray) -> tuple[Offsets, Offsets]:
         """Where its payloads start and end in the buffer."""

@@ -1,5 +1,6 @@
 """Flat byte views of whatever holds bytes."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -44,6 +45,15 @@ def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
 def scratch(size: int) -> memoryview:
     """Uninitialized memory."""
     return np.empty(size, np.uint8).data
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Spare a stream of buffers their page faults, which can cost as much as reading them.
+
+    glibc gives free memory back once there is twice as much as the largest block it has unmapped, up to 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def copy_bytes(out: memoryview, data: memoryview) -> None:

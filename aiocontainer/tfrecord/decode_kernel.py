@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import varints
-from ..arrays.kernels import at, copy, helper, kernel, load64
+from ..arrays.kernels import at, copy, helper, inner_loop, kernel, load64
 from ..runtime.buffers import ByteArray
 from .features import BYTES, FLOAT, INT
 from .layout import OVERHEAD, Offsets
@@ -32,16 +32,20 @@ from .layout import OVERHEAD, Offsets
     LIMIT,
     NEXT_STEP,  # likewise, in `words`, for the sizes of the steps of a ragged sequence
     STEP_LIMIT,
+    PLAIN_KIND,  # its kind if it is one number for each record and no other column has its name, or else 0
     FOUND_IN,  # the last record that had it, and the kind and extent there
     FOUND_KIND,
     FOUND_START,
     FOUND_END,
     FIELDS,
-) = range(19)
+) = range(20)
 
 SOUND, UNUSUAL, MISSING, WRONG_KIND, WRONG_COUNT, NOT_ONE_VALUE = range(6)
 
 _FIRST_FIELD, _SECOND_FIELD = 0x0A, 0x12
+_INT_FRAME, _FLOAT_FRAME = (0x0A02000412 | (kind << 3 | 2) << 16 for kind in (INT, FLOAT))
+_LONGEST_SHORT_ENTRY = 160  # with the 8 bytes that are loaded at its end
+_STORED = -1  # as FOUND_KIND
 _MIX = at(0x9E3779B97F4A7C15)
 _signed: Any = np.int64
 
@@ -146,8 +150,66 @@ def _slot_for(data: ByteArray, start: int, size: int, sequence: int, keys: ByteA
     return slot  # type: ignore[no-any-return]
 
 
+@inner_loop
+def _store_numbers(
+    data: ByteArray,
+    position: int,
+    end: int,
+    row: int,
+    rows: int,
+    keys: ByteArray,
+    table: Offsets,
+    slots: Offsets,
+    words: Offsets,
+    octets: ByteArray,
+) -> int:
+    """Take the run of entries that hold one number each, the commonest kind, and return where it ends."""
+    while position < end and position + _LONGEST_SHORT_ENTRY <= len(data):
+        head = _signed(load64(data, position))
+        size, key_size = head >> 8 & 0xFF, head >> 24 & 0xFF
+        value, value_size = position + 10 + key_size, size - key_size - 8
+        if head & 0x80FF80FF != 0x0A000A or not 0 < value_size <= 8 or value + value_size > end:
+            break
+        # The tags and lengths of the Feature, its list and the packed run.
+        frame, word = (
+            (_signed(load64(data, value - 6)) & 0xFFFFFFFFFFFF) - value_size * 0x010001000100,
+            load64(data, value),
+        )
+        if frame == _INT_FRAME and varints.size_in(word) == value_size:
+            kind = INT
+        elif frame == _FLOAT_FRAME and value_size == 4:
+            kind = FLOAT
+        else:
+            break
+        column = slots[at(_slot_for(data, position + 4, key_size, 0, keys, table, slots)), 0]
+        if column >= 0:
+            if table[at(column), PLAIN_KIND] != kind:
+                break
+            table[at(column), FOUND_IN], table[at(column), FOUND_KIND] = row, _STORED
+            if kind == INT:
+                words[at(table[at(column), LIMIT] - rows + row)] = varints.squeeze(word)
+            else:
+                place = at(table[at(column), LIMIT] - 4 * (rows - row))
+                for byte in range(4):
+                    octets[place + at(byte)] = word >> at(8 * byte)
+        position = value + value_size
+    return position
+
+
 @helper
-def _locate(data: ByteArray, position: int, end: int, row: int, keys: ByteArray, table: Any, slots: Any) -> bool:
+def _locate(
+    data: ByteArray,
+    position: int,
+    end: int,
+    row: int,
+    rows: int,
+    keys: ByteArray,
+    table: Offsets,
+    slots: Offsets,
+    words: Offsets,
+    octets: ByteArray,
+    has_plain: bool,
+) -> bool:
     """Note where each wanted feature is. A later entry takes the place of an earlier one, as in protobuf."""
     while position < end:
         sequence = _signed(data[at(position)] == _SECOND_FIELD)
@@ -155,6 +217,10 @@ def _locate(data: ByteArray, position: int, end: int, row: int, keys: ByteArray,
         if position < 0:
             return False
         while entry_end < position:
+            if has_plain and not sequence:
+                entry_end = _store_numbers(data, entry_end, position, row, rows, keys, table, slots, words, octets)
+                if entry_end == position:
+                    break
             entry, entry_end = _field(data, entry_end, position, _FIRST_FIELD)
             key, key_end = _field(data, entry, entry_end, _FIRST_FIELD)
             if key_end < 0:
@@ -175,9 +241,14 @@ def _locate(data: ByteArray, position: int, end: int, row: int, keys: ByteArray,
     return True
 
 
+@inner_loop
+def _read_many(data: ByteArray, start: int, end: int, words: Offsets, first: int, limit: int, spare: Any) -> int:
+    return varints.read_short_run(data, start, end, words, first, limit, spare)
+
+
 @helper
 def _store(
-    data: ByteArray, kind: int, start: int, end: int, column: Any, words: Offsets, octets: ByteArray
+    data: ByteArray, kind: int, start: int, end: int, column: Any, words: Offsets, octets: ByteArray, spare: Any
 ) -> tuple[int, int]:
     """Append one Feature's values to a column. Return a status and their count, or what was found instead."""
     if kind != column[KIND] and kind != 0:
@@ -185,7 +256,10 @@ def _store(
     first, limit = column[NEXT], column[LIMIT]
     place = first
     if kind == INT:
-        place = varints.read_run(data, start, end, words, first, limit)
+        if end - start < varints.SHORTEST_BATCH:
+            place = varints.read_few(data, start, end, words, first, limit)
+        else:
+            place = _read_many(data, start, end, words, first, limit, spare)
         if place < 0:
             return UNUSUAL, 0
     elif kind == BYTES and not column[RAW]:
@@ -214,12 +288,14 @@ def _store(
 
 
 @helper
-def _store_steps(data: ByteArray, position: int, end: int, column: Any, words: Offsets, octets: ByteArray) -> Any:
+def _store_steps(
+    data: ByteArray, position: int, end: int, column: Any, words: Offsets, octets: ByteArray, spare: Any
+) -> Any:
     steps = 0
     while position < end:
         start, position = _field(data, position, end, _FIRST_FIELD)
         kind, start = _feature(data, start, position)
-        status, count = _store(data, kind, start, position, column, words, octets)
+        status, count = _store(data, kind, start, position, column, words, octets, spare)
         if status:
             return status, count
         if column[COUNT] < 0:
@@ -235,6 +311,7 @@ def decode(
     data: ByteArray,
     starts: Offsets,
     ends: Offsets,
+    first_row: int,
     keys: ByteArray,
     table: Offsets,
     slots: Offsets,
@@ -242,19 +319,31 @@ def decode(
     octets: ByteArray,
     marks: Offsets,
     unusual: NDArray[np.bool_],
+    spare: NDArray[np.uint32],
 ) -> tuple[int, int, int, int]:
-    """Stop at the first error, and return its status, row, column and what was found. `slots` must be all -1."""
+    """Stop at the first error, and return its status, row, column and what was found.
+
+    The records are the rows from `first_row` on, of as many as `unusual` has. At first `slots` must be all -1, and
+    `marks` all 0.
+    """
+    rows, has_plain = len(unusual), False
     for index in range(len(table)):
+        has_plain |= table[index, PLAIN_KIND] != 0
         if table[index, SOURCE] == index:
             key, size = table[index, KEY], table[index, KEY_SIZE]
             slot = _slot_for(keys, key, size, table[index, SEQUENCE], keys, table, slots)
             slots[slot, 0], slots[slot, 1] = index, _signed(_last_word(keys, key, size))
-    for row in range(len(starts)):
-        if not _locate(data, starts[row], ends[row], row, keys, table, slots):
+    for row in range(first_row, first_row + len(starts)):
+        start, end = starts[row - first_row], ends[row - first_row]
+        if not _locate(data, start, end, row, rows, keys, table, slots, words, octets, has_plain):
             unusual[row] = True
             continue
         for index in range(len(table)):
+            if table[index, FOUND_KIND] == _STORED and table[index, FOUND_IN] == row:
+                continue
             column = table[index]
+            if column[PLAIN_KIND]:
+                column[NEXT] = column[LIMIT] - (rows - row) * column[COUNT]
             found = table[at(column[SOURCE])]
             kind, start, end = found[FOUND_KIND], found[FOUND_START], found[FOUND_END]
             if found[FOUND_IN] != row or kind == 0:
@@ -263,9 +352,9 @@ def decode(
                     column[NEXT] += column[COUNT]
                     count = -1
             elif column[SEQUENCE]:
-                status, count = _store_steps(data, start, end, column, words, octets)
+                status, count = _store_steps(data, start, end, column, words, octets, spare)
             else:
-                status, count = _store(data, kind, start, end, column, words, octets)
+                status, count = _store(data, kind, start, end, column, words, octets, spare)
             if status == UNUSUAL:
                 unusual[row] = True
                 break

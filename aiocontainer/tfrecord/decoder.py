@@ -1,11 +1,13 @@
 """Decodes many Examples at once into numpy columns. Importing this imports numba, so do it late and off the loop."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arrays.varints import BATCH
 from ..errors import FormatError
 from ..runtime.buffers import ByteArray
 from . import decode_kernel as kernel
@@ -13,6 +15,9 @@ from .features import BYTES, FLOAT, INT, KIND_NAMES, Column, Columns, Features, 
 from .layout import Offsets, cut, running_total
 
 _LINE = 64
+
+#: A buffer, and where the records in it start and end.
+Records: TypeAlias = tuple[ByteArray, Offsets, Offsets]
 
 
 class BadExampleError(FormatError):
@@ -25,10 +30,10 @@ def _bad(row: int, reason: str) -> BadExampleError:
     return error
 
 
-def packed(records: list[bytes]) -> tuple[ByteArray, Offsets, Offsets]:
-    """The arguments of `Decoder.decode`."""
+def packed(records: list[bytes]) -> list[Records]:
+    """The argument of `Decoder.decode`."""
     bounds = running_total([len(record) for record in records])
-    return np.frombuffer(bytearray().join(records), np.uint8), bounds[:-1], bounds[1:]
+    return [(np.frombuffer(bytearray().join(records), np.uint8), bounds[:-1], bounds[1:])]
 
 
 class Decoder:
@@ -54,50 +59,82 @@ class Decoder:
         self._keys = np.frombuffer(keys, np.uint8)
         self._in_octets = (self._table[:, kernel.KIND] == FLOAT) | (self._table[:, kernel.RAW] == 1)
         self._regular = (self._table[:, kernel.COUNT] >= 0) & (self._table[:, kernel.SEQUENCE] == 0)
+        table = self._table
+        alone = np.bincount(table[:, kernel.SOURCE], minlength=len(table)) == 1
+        plain = (
+            alone & self._regular & (table[:, kernel.COUNT] == table[:, kernel.UNIT]) & (table[:, kernel.KIND] != BYTES)
+        )
+        table[:, kernel.PLAIN_KIND] = table[:, kernel.KIND] * plain
+        self._ways = list(
+            zip(
+                self._in_octets.tolist(),
+                table[:, kernel.MARKS].tolist(),
+                map(_as_stored, features.values()),
+                strict=True,
+            )
+        )
         #: The values and the steps of each column for a byte of input, last time. A guess that is short costs a pass.
         self._density = np.zeros((2, len(features)))
 
-    def decode(self, data: ByteArray, starts: Offsets, ends: Offsets, rewritten: bool = False) -> Columns:
-        """The records are `data[start:end]`. A `BadExampleError` has the `row` of one that is at fault."""
-        rows, size = len(starts), int((ends - starts).sum()) + 1
+    def decode(self, parts: Sequence[Records], rewritten: bool = False) -> Columns:
+        """The rows of all `parts`, end to end. A `BadExampleError` has the `row` of one that is at fault."""
+        rows, size = (
+            sum(len(part[1]) for part in parts),
+            sum(int((ends - starts).sum()) for _, starts, ends in parts) + 1,
+        )
         room = (self._density * (1.125 * size)).astype(np.int64) + _LINE
         room[0, self._regular] = rows * self._table[self._regular, kernel.COUNT]
         while True:
             table, words, octets = self._make_room(room)
             firsts = table[:, [kernel.NEXT, kernel.NEXT_STEP]].T.copy()
-            marks, unusual = np.empty((self._marked, rows), np.int64), np.zeros(rows, np.bool_)
-            slots = np.full((8 << len(table).bit_length(), 2), -1, np.int64)
-            status, *place = kernel.decode(data, starts, ends, self._keys, table, slots, words, octets, marks, unusual)
+            marks, unusual = np.zeros((self._marked, rows), np.int64), np.zeros(rows, np.bool_)
+            slots, spare = np.full((8 << len(table).bit_length(), 2), -1, np.int64), np.empty(BATCH, np.uint32)
+            first_row, reached, status = 0, [], 0
+            for part in parts:
+                status, *place = kernel.decode(
+                    *part, first_row, self._keys, table, slots, words, octets, marks, unusual, spare
+                )
+                if status:
+                    break
+                first_row += len(part[1])
+                reached.append(table[:, kernel.NEXT].copy())
             if unusual.any():
-                return self._decode_rewritten(data, starts, ends, np.flatnonzero(unusual).tolist(), rewritten)
+                return self._decode_rewritten(parts, np.flatnonzero(unusual).tolist(), rewritten)
             if status:
                 raise self._explain(status, *place)
             used = table[:, [kernel.NEXT, kernel.NEXT_STEP]].T - firsts
+            used[0, self._regular] = room[0, self._regular]
             if (used <= room).all():
                 break
             room = used
         self._density = used / size
-        columns = {}
-        for (name, feature), in_octets, row, first, count, first_step, steps in zip(
-            self._features, self._in_octets, table[:, kernel.MARKS], firsts[0], used[0], firsts[1], used[1], strict=True
-        ):
+        columns: Columns = {}
+        for index, (first, first_step, count, steps) in enumerate(np.vstack([firsts, used]).T.tolist()):
+            (name, feature), (in_octets, row, as_stored) = self._features[index], self._ways[index]
             arena = octets if in_octets else words
-            # A small column must not keep all the others' memory alive.
-            values = arena[first : first + count] if 2 * count >= len(arena) else arena[first : first + count].copy()
+            values: NDArray[Any] = arena[first : first + count]
+            # A small column must not keep all the others' memory alive. bytearray copies without letting go of the GIL.
+            if 2 * count < len(arena):
+                values = np.frombuffer(bytearray(values), values.dtype)
+            if as_stored:
+                columns[name] = values.view(as_stored[0]).reshape(as_stored[1])
+                continue
+            texts = [(part[0], end[index] - first) for part, end in zip(parts, reached, strict=True)]
             step_sizes = words[first_step : first_step + steps]
-            columns[name] = _column(name, feature, data, values, marks[row] if row >= 0 else None, step_sizes)
+            columns[name] = _column(name, feature, texts, values, marks[row] if row >= 0 else None, step_sizes)
         return columns
 
-    def decode_until_error(
-        self, data: ByteArray, starts: Offsets, ends: Offsets
-    ) -> tuple[Columns, BadExampleError | None]:
+    def decode_until_error(self, parts: Sequence[Records]) -> tuple[Columns, BadExampleError | None]:
         """The columns of the records before the first that is at fault, and its error."""
-        rows, failure = len(starts), None
+        failure = None
         while True:
             try:
-                return self.decode(data, starts[:rows], ends[:rows]), failure
+                return self.decode(parts), failure
             except BadExampleError as error:
-                rows, failure = error.row, error
+                befores = running_total([len(starts) for _, starts, _ in parts]).tolist()
+                lengths = (max(0, error.row - before) for before in befores)
+                parts = [(data, starts[:n], ends[:n]) for (data, starts, ends), n in zip(parts, lengths, strict=False)]
+                failure = error
 
     def _make_room(self, room: Offsets) -> tuple[Offsets, Offsets, ByteArray]:
         table, lines = self._table.copy(), room + -room % _LINE + _LINE  # the spare line spreads them over the cache
@@ -109,20 +146,18 @@ class Decoder:
         table[:, kernel.STEP_LIMIT] = table[:, kernel.NEXT_STEP] + room[1]
         return table, np.empty(in_words[-1], np.int64), np.empty(in_octets[-1], np.uint8)
 
-    def _decode_rewritten(
-        self, data: ByteArray, starts: Offsets, ends: Offsets, rows: list[int], rewritten: bool
-    ) -> Columns:
+    def _decode_rewritten(self, parts: Sequence[Records], rows: list[int], rewritten: bool) -> Columns:
         from .messages import usual_form
 
         if rewritten:  # protobuf keeps a map entry that it does not understand as it is
             raise _bad(rows[0], "the record is not a valid Example")
-        records = cut(data, starts, ends)
+        records = [record for part in parts for record in cut(*part)]
         for row in rows:
             try:
                 records[row] = usual_form(records[row], self._has_sequences)
             except FormatError as error:
                 raise _bad(row, error.reason) from None
-        return self.decode(*packed(records), rewritten=True)
+        return self.decode(packed(records), rewritten=True)
 
     def _explain(self, status: int, row: int, index: int, found: int) -> BadExampleError:
         name, feature = self._features[index]
@@ -140,12 +175,33 @@ class Decoder:
         return _bad(row, f"{_called(name, feature)} {problem}")
 
 
+def _as_stored(feature: Fixed | Ragged) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+    """The dtype and shape of a column that needs no more than those."""
+    if isinstance(feature, Ragged) or feature.sequence or feature.default is not None:
+        return None
+    return (feature.numpy, (-1, *feature.shape)) if feature.raw or feature.dtype in ("int64", "float32") else None
+
+
+def _texts(extents: Offsets, buffers: list[tuple[ByteArray, int]]) -> NDArray[Any]:
+    """Each buffer has the extents up to its count."""
+    texts, first = list[bytes](), 0
+    for data, last in buffers:
+        texts += cut(data, extents[first:last:2], extents[first + 1 : last : 2])
+        first = last
+    return np.fromiter(texts, object, len(texts))
+
+
 def _called(name: str, feature: Fixed | Ragged) -> str:
     return f"feature {'list ' * feature.sequence}{name if feature.key is None else feature.key!r}"
 
 
 def _column(
-    name: str, feature: Fixed | Ragged, data: ByteArray, stored: NDArray[Any], marks: Any, step_sizes: Offsets
+    name: str,
+    feature: Fixed | Ragged,
+    buffers: list[tuple[ByteArray, int]],
+    stored: NDArray[Any],
+    marks: Any,
+    step_sizes: Offsets,
 ) -> Column:
     absent = None
     if isinstance(feature, Fixed) and not feature.sequence and marks is not None and (marks < 0).any():
@@ -154,7 +210,7 @@ def _column(
     if stored.dtype == np.uint8:
         values, unit = stored.view(feature.numpy), feature.numpy.itemsize
     elif feature.kind == BYTES:
-        values, unit = np.fromiter(cut(data, stored[::2], stored[1::2]), object, len(stored) // 2), 2
+        values, unit = _texts(stored, buffers), 2
     else:
         values, unit = stored, 1
     splits = []

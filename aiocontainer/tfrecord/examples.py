@@ -79,7 +79,7 @@ def decode_examples(records: Iterable[bytes], features: Features) -> Columns:
     """A batch of numpy columns, as `Dataset` gives. It works in this thread, mostly without the GIL."""
     from .decoder import Decoder, packed
 
-    return with_padding(Decoder(checked(features)).decode(*packed(list(records))), features)
+    return with_padding(Decoder(checked(features)).decode(packed(list(records))), features)
 
 
 async def infer_features(

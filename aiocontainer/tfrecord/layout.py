@@ -25,6 +25,7 @@ Offsets: TypeAlias = NDArray[np.int64]
 Walk: TypeAlias = Callable[[ByteArray, int], Offsets]
 
 length_at = struct.Struct("<Q").unpack_from
+_LARGEST_UNPACKED = 8192
 _GAP = bytes(OVERHEAD)
 
 
@@ -123,6 +124,22 @@ def frame_one(record: bytes | memoryview) -> tuple[bytes, bytes]:
     """The header and footer of a record that is too large to copy."""
     length = len(record).to_bytes(8, "little")
     return length + masked(crc32c(length)).to_bytes(4, "little"), masked(crc32c(record)).to_bytes(4, "little")
+
+
+class _Formats(dict[int, str]):
+    def __missing__(self, size: int) -> str:
+        return self.setdefault(size, f"{HEADER}x{size - OVERHEAD}s{FOOTER}x")
+
+
+_FORMATS = _Formats()
+
+
+def payloads(data: ByteArray, bounds: Offsets) -> Sequence[bytes]:
+    sizes = np.diff(bounds).tolist()
+    if max(sizes, default=0) > _LARGEST_UNPACKED:
+        return cut(data, bounds[:-1] + HEADER, bounds[1:] - FOOTER)
+    # struct makes all the objects in one call, in two thirds of the time.
+    return struct.Struct("".join(map(_FORMATS.__getitem__, sizes))).unpack_from(data.data, bounds[0])
 
 
 def cut(data: ByteArray, starts: Offsets, ends: Offsets) -> list[bytes]:

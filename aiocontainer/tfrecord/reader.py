@@ -1,17 +1,18 @@
 """Reads the records of one TFRecord file."""
 
 import asyncio
+import itertools
 import operator
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from ..errors import ContainerError, FormatError, MissingRecordError, UsageError
-from ..runtime.limits import Limits, MiB
+from ..runtime.limits import KiB, Limits, MiB
 from ..runtime.progress import ProgressCallback
 from ..runtime.tasks import in_thread, shielded
 from ..storage.base import ForwardSource, Probe, WriteMode
@@ -29,6 +30,7 @@ from .stream import BlockStream, Cursor, is_compressed
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
 _READ_AT_ONCE = 64 * MiB
+_RUN, _MOST_CUT_BY_THE_CALLER = 256 * KiB, 12 * MiB
 
 
 class _UnknownLengthError(UsageError, TypeError):
@@ -76,11 +78,12 @@ class TFRecordReader(Handle):
         self._strict = Rules(max_record_size)
         self._rules = replace(self._strict, on_damage=self._note_damage if skip_damaged else None)
         self._source: Input | ForwardSource | None = None
-        self._stream: BlockStream[list[bytes]] | None = None
+        self._stream: BlockStream[Iterator[Sequence[bytes]]] | None = None
         self._cursor: Cursor | None = None
         self._bounds: Offsets | None = None
         self._turn, self._seeking = asyncio.Lock(), asyncio.Lock()
         self._closed = False
+        self._runs: Iterator[Sequence[bytes]] = iter(())
         self.ready: deque[bytes] = deque()
 
     @property
@@ -97,7 +100,7 @@ class TFRecordReader(Handle):
         return self
 
     async def __anext__(self) -> bytes:
-        if self.ready or await self.make_ready(1):
+        if self.ready or self.cut_more(1) or await self.make_ready(1):
             return self.ready.popleft()
         raise StopAsyncIteration
 
@@ -189,18 +192,25 @@ class TFRecordReader(Handle):
             if self._stream is None:
                 chunks = Sequential(source, largest=self._buffer_size, progress=self._progress)
                 live = self._live or (isinstance(source, Input) and source.grown)
-                self._stream = BlockStream(chunks, Scanner(source.name, self._rules), Block.records, live=live)
-            while len(self.ready) < wanted:
+                self._stream = BlockStream(chunks, Scanner(source.name, self._rules), _in_runs, live=live)
+            while not self.cut_more(wanted):
                 try:
-                    records = await self._stream.next(growing=True, follow=self._pauses(source))
+                    runs = await self._stream.next(growing=True, follow=self._pauses(source))
                 except ContainerError:
                     if not self.ready:
                         raise
                     break  # it comes again, after these
-                if records is None:
+                if runs is None:
                     break
-                self.ready += records
+                self._runs = runs
+                await self._stream.let_it_start()
             return bool(self.ready)
+
+    def cut_more(self, wanted: int) -> bool:
+        """Make `wanted` records ready, if that takes no I/O."""
+        while len(self.ready) < wanted and (run := next(self._runs, None)) is not None:
+            self.ready += run
+        return len(self.ready) >= wanted
 
     def _note_damage(self, damage: Damage) -> None:
         self.damage.append(damage)
@@ -271,6 +281,7 @@ class TFRecordReader(Handle):
     async def _finish(self, error: BaseException | None) -> None:
         self._closed = True
         self.ready.clear()
+        self._runs = iter(())
         await shielded(self._close())
 
     async def _close(self) -> None:
@@ -289,16 +300,24 @@ class RecordBatches:
         return self
 
     async def __anext__(self) -> list[bytes]:
-        if len(self._reader.ready) >= self._size or await self._reader.make_ready(self._size):
+        if self._reader.cut_more(self._size) or await self._reader.make_ready(self._size):
             return self._take()
         raise StopAsyncIteration
 
     def take_ready(self) -> list[bytes] | None:
-        return self._take() if len(self._reader.ready) >= self._size else None
+        return self._take() if self._reader.cut_more(self._size) else None
 
     def _take(self) -> list[bytes]:
-        take = self._reader.ready.popleft
-        return [take() for _ in range(min(self._size, len(self._reader.ready)))]
+        ready = self._reader.ready
+        return list(itertools.starmap(ready.popleft, itertools.repeat((), min(self._size, len(ready)))))
+
+
+def _in_runs(block: Block) -> Iterator[Sequence[bytes]]:
+    """Records are cut just before their use, into the memory that the last ones left in the cache."""
+    if len(block.data) > _MOST_CUT_BY_THE_CALLER:
+        return iter([block.records()])
+    step = max(1, min(2048, _RUN * len(block) // len(block.data)))
+    return (layout.payloads(block.data, block.bounds[first : first + step + 1]) for first in range(0, len(block), step))
 
 
 def _distinct(indices: Iterable[int], count: int, name: str) -> tuple[Offsets, Offsets]:

@@ -15,7 +15,7 @@ from ..transfer.identify import HEAD, describe
 from ..transfer.sequential import Chunk
 from . import layout
 from .compression import Compression, Inflater, SnappyBlocks, detect
-from .layout import FOOTER, HEADER, OVERHEAD, Offsets
+from .layout import HEADER, OVERHEAD, Offsets
 
 LARGEST_RECORD = 2 * GiB
 _MOST_RECORDS = 32768
@@ -63,7 +63,7 @@ class Block:
         return self.offset + len(self.data)
 
     def records(self) -> list[bytes]:
-        return layout.cut(self.data, self.bounds[:-1] + HEADER, self.bounds[1:] - FOOTER)
+        return list(layout.payloads(self.data, self.bounds))
 
 
 class Framer:
@@ -85,6 +85,10 @@ class Framer:
             chunk.buffer[start : chunk.start] = self._data
             self._data = chunk.buffer[start:]
         self.held += len(chunk.data)
+
+    @property
+    def is_hungry(self) -> bool:
+        return self.held < self._needed
 
     def next_block(self, at_end: bool = False) -> Block | None:
         """`None` when more bytes are needed. `at_end` says that none will come."""
@@ -197,7 +201,7 @@ class Scanner:
     @property
     def is_heavy(self) -> bool:
         """Whether the next block is worth a thread."""
-        return self.compression is not None or self._framer.held > 32 * KiB
+        return self.compression is not None or (self._framer.held > 32 * KiB and not self._framer.is_hungry)
 
     def feed(self, chunk: Chunk) -> None:
         if self._head is not None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from ..errors import SourceChangedError
 from ..runtime.buffers import copy_bytes
@@ -13,12 +13,24 @@ from ..runtime.tasks import Tasks, in_thread
 from ..storage.base import ForwardSource
 from ..transfer.input import Input
 from ..transfer.plan import Span
-from ..transfer.sequential import Sequential
+from ..transfer.sequential import Chunk, Sequential
 from .compression import detect
 from .layout import HEADER
 from .scanner import Block, Rules, Scanner
 
 T = TypeVar("T")
+
+
+class Chunks(Protocol):
+    """As `Sequential` gives them."""
+
+    def reader_in_place(self) -> Callable[[], Chunk] | None: ...
+
+    async def next_chunk(self) -> Chunk | None: ...
+
+    async def grew(self, follow: bool) -> bool: ...
+
+    async def aclose(self) -> None: ...
 
 
 def as_it_is(block: Block) -> Block:
@@ -31,15 +43,10 @@ class BlockStream(Generic[T]):
     It stays usable after the end, an error or a cancellation, and goes on from the same place.
     """
 
-    def __init__(
-        self, chunks: Sequential, scanner: Scanner, prepare: Callable[[Block], T], *, live: bool = False
-    ) -> None:
+    def __init__(self, chunks: Chunks, scanner: Scanner, prepare: Callable[[Block], T], *, live: bool = False) -> None:
         self._chunks, self.scanner, self._prepare, self._live = chunks, scanner, prepare, live
-        self._tasks = Tasks()
+        self._tasks, self._started = Tasks(), asyncio.Event()
         self._next: asyncio.Task[T | Exception | None] | None = None
-
-    def start(self) -> None:
-        self._chunks.start()
 
     async def next(self, *, growing: bool = False, follow: Callable[[], float | None] | None = None) -> T | None:
         """`None` at the end. `follow` gives the time to wait there, or `None` when it is time to stop."""
@@ -52,7 +59,8 @@ class BlockStream(Generic[T]):
                 if not (follow and isinstance(outcome, SourceChangedError)):
                     raise outcome
             elif outcome is not None:
-                self._next = self._tasks.start(self._advance())
+                self._started = asyncio.Event()
+                self._next = self._tasks.start(self._advance(), self._started.set)
                 return outcome
             if growing and await self._chunks.grew(follow is not None):
                 self._live = True
@@ -65,6 +73,11 @@ class BlockStream(Generic[T]):
                     self._next = None
                     return None
 
+    async def let_it_start(self) -> None:
+        """Wait until the next block is under way, for a caller who may then not await for a long time."""
+        if self._next and not self._next.done():
+            await self._started.wait()
+
     async def aclose(self) -> None:
         try:
             await self._tasks.aclose()
@@ -73,14 +86,27 @@ class BlockStream(Generic[T]):
 
     async def _advance(self, at_end: bool = False) -> T | Exception | None:
         def scan() -> T | None:
-            block = self.scanner.last_block(self._live) if at_end else self.scanner.next_block()
+            block = scanner.last_block(self._live) if at_end else scanner.next_block()
             return self._prepare(block) if block else None
 
+        def scan_in_thread(read: Callable[[], Chunk] | None = None) -> T | None:
+            loop.call_soon_threadsafe(started.set)
+            if read:
+                scanner.feed(read())
+            return scan()
+
+        scanner, started, loop = self.scanner, self._started, asyncio.get_running_loop()
         try:
-            while (found := await in_thread(scan) if self.scanner.is_heavy else scan()) is None and not at_end:
+            found = await in_thread(scan_in_thread) if scanner.is_heavy or at_end else scan()
+            while found is None and not at_end:
+                if read := self._chunks.reader_in_place():
+                    found = await in_thread(scan_in_thread, read)
+                    continue
+                started.set()
                 if (chunk := await self._chunks.next_chunk()) is None:
                     break
-                self.scanner.feed(chunk)
+                scanner.feed(chunk)
+                found = await in_thread(scan_in_thread) if scanner.is_heavy else scan()
         except Exception as error:
             return error
         return found

@@ -22,6 +22,7 @@ _LARGEST_BLOCK = 8 * MiB
 _LARGEST_REQUEST, _LARGEST_LOCAL_REQUEST = 16 * MiB, 32 * MiB
 _FITS_IN_CACHE = 2 * MiB
 _MOST_LOCAL_READERS = 16
+_WAITS_OF_A_DISK = 4
 _LONG_WAIT, _GIL_WAIT = 0.002, 0.00001
 
 
@@ -43,7 +44,7 @@ class Input:
         self._crc_lock = threading.Lock()
         self._fetches: set[Tasks] = set()
         self._closed = False
-        self._local_readers = min(max(2, CORES), _MOST_LOCAL_READERS)
+        self._local_readers, self._recent_waits = min(max(2, CORES), _MOST_LOCAL_READERS), 0
 
     @property
     def width(self) -> int:
@@ -53,6 +54,25 @@ class Input:
     @property
     def local(self) -> bool:
         return all(isinstance(source, LocalSource) for source in self._sources)
+
+    @property
+    def quick(self) -> bool:
+        """Whether its bytes have so far come from memory or the page cache, with no wait worth a queue."""
+        return self.local and self._recent_waits < _WAITS_OF_A_DISK
+
+    def read_now(self, offset: int, out: memoryview) -> None:
+        """Read a `local` source in this worker thread."""
+        self._check_open()
+        source = self._sources[0]
+        assert isinstance(source, LocalSource)
+        started, cpu_before = time.monotonic(), time.thread_time()
+        source.read_at(offset, out)
+        source.check_unchanged()
+        # A wait for the GIL looks the same, but does not come time after time.
+        waited = time.monotonic() - started > 3 * (time.thread_time() - cpu_before) + _LONG_WAIT
+        self._recent_waits = self._recent_waits + 1 if waited else 0
+        if not self.quick:
+            self._local_readers = _MOST_LOCAL_READERS
 
     def add_mirror(self, mirror: "Input") -> None:
         """Spread requests over another source of the same bytes too."""

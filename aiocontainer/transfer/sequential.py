@@ -1,13 +1,13 @@
 """Reads any source from one place to its end, which may move."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import SourceChangedError, TruncatedError
-from ..runtime.buffers import ByteArray
+from ..runtime.buffers import ByteArray, keep_freed_memory
 from ..runtime.limits import Lane, Limits, MiB
 from ..runtime.progress import ProgressCallback
 from ..storage.base import ForwardSource
@@ -27,6 +27,7 @@ class Chunk(NamedTuple):
 
     @classmethod
     def empty(cls, size: int) -> "Chunk":
+        keep_freed_memory()
         spare = size >> 4
         return cls(np.empty(spare + size, np.uint8), spare)
 
@@ -71,6 +72,22 @@ class Sequential:
             self._ahead = ReadAhead(self._jobs(source, largest), source.limits, depth)
             self._ahead.start()
 
+    def reader_in_place(self) -> Callable[[], Chunk] | None:
+        """While the source is quick, what reads the next chunk in the thread that uses it, from that core's cache."""
+        source = self._source
+        if not (isinstance(source, Input) and source.quick and self._ahead is None and self._offset < source.size):
+            return None
+        size = min(self._first, self._largest or 2 * chunk_size(source.limits, 2), source.size - self._offset)
+        self._first, self._end = max(self._first, 2 * size), source.size
+        self._progress(self._offset + size, self._end)
+
+        def read() -> Chunk:
+            chunk = Chunk.empty(size)
+            source.read_now(self._offset, chunk.data.data)
+            return self._passed(chunk)
+
+        return read
+
     async def next_chunk(self) -> Chunk | None:
         """`None` at the end, as far as that is known."""
         if isinstance(self._source, ForwardSource):
@@ -88,10 +105,8 @@ class Sequential:
         except Exception:
             await self.aclose()
             raise
-        self._offset += len(chunk.data)
-        self._last_bytes = chunk.data[-_REMEMBERED:].tobytes()
-        self._progress(self._offset, self._end)
-        return chunk
+        self._progress(self._offset + len(chunk.data), self._end)
+        return self._passed(chunk)
 
     async def grew(self, follow: bool) -> bool:
         """Look for more after the end. Only with `follow` is a server asked."""
@@ -113,6 +128,11 @@ class Sequential:
         ahead, self._ahead = self._ahead, None
         if ahead:
             await ahead.aclose()
+
+    def _passed(self, chunk: Chunk) -> Chunk:
+        self._offset += len(chunk.data)
+        self._last_bytes = chunk.data[-_REMEMBERED:].tobytes()
+        return chunk
 
     def _jobs(self, source: Input, largest: int) -> Iterator[Job[Chunk]]:
         offset, size = self._offset, self._first
