@@ -217,9 +217,9 @@ def test_standard_input_and_output(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "status", "text"),
     [
-        ([], 2, "Missing command"),
-        (["ls"], 2, "Missing argument"),
-        (["ls", "--wide", "x"], 2, "No such option"),
+        ([], 2, "required: command"),
+        (["ls"], 2, "required: source"),
+        (["ls", "--wide", "x"], 2, "unrecognized arguments"),
         (["ls", "absent"], 1, "absent: No such file"),
         (["ls", "page"], 1, "HTML page"),
         (["ls", "ftp://x/y"], 2, "is not one of"),

@@ -97,7 +97,7 @@ def test_keys_and_what_a_format_cannot_hold(command, caplog):
 @pytest.mark.parametrize("writer", ["torch", "ours", "deflated"])
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[1:], np.s_[:, 1:]], ids=["whole", "rows", "columns"])
 def test_damage_in_a_tensor_of_many_slabs_is_found(command, tmp_path, writer, view):
-    state = {"w": torch.zeros(2500, 1000)[view]}
+    state = {"w": torch.zeros(4400, 1000)[view]}
     ac.blocking.save(state, ours := io.BytesIO())
     data = ours.getvalue() if writer == "ours" else torch_bytes(state)
     if writer == "deflated":

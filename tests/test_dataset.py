@@ -17,7 +17,7 @@ import pytest
 import aiocontainer as ac
 
 from .support.helpers import ROOT, flipped, python, until
-from .support.records import SAMPLES, framed, int_example, write_shards
+from .support.records import SAMPLES, entry, field, framed, int_example, write_shards
 
 FEATURES = {"id": ac.Fixed("int64"), "label": ac.Fixed("int64"), "filler": ac.Ragged("int64")}
 
@@ -368,3 +368,13 @@ def test_many_files_under_few_descriptors(tmp_path):
                 print(len({record for batch in batches for record in batch}))
     """
     assert python(code, write_shards(tmp_path, [2] * 600)).stdout == "1200\n1200\n"
+
+
+def test_a_batch_joins_files_with_unusual_encodings(tmp_path):
+    for number in range(3):
+        unpacked = field(1, entry("n", field(3, b"\x08" + bytes([number]))) + entry("s", field(1, field(1, b"odd"))))
+        (tmp_path / f"{number}").write_bytes(framed([ac.encode_example({"n": 9, "s": b"%d" % number}), unpacked]))
+    with ac.Dataset(tmp_path, {"n": ac.Fixed("int64"), "s": ac.Fixed("bytes")}, batch_size=5).open() as batches:
+        first, second = batches
+    assert (first["n"].tolist(), first["s"].tolist()) == ([9, 0, 9, 1, 9], [b"0", b"odd", b"1", b"odd", b"2"])
+    assert second["n"].tolist() == [2]

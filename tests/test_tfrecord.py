@@ -6,12 +6,14 @@ import hashlib
 import io
 import random
 import struct
+import time
 import zlib
 
 import numpy as np
 import pytest
 
 import aiocontainer as ac
+from aiocontainer.storage.file import FileSource
 
 from .support.helpers import CountingSource, MiB, chunked, flipped, noise, python, torch_archive
 from .support.records import MANIFEST, SAMPLES, framed, header
@@ -400,3 +402,21 @@ def test_raw_records_need_neither_numba_nor_protobuf(tmp_path):
             print(len(list(reader)), len(list(batches)), {"numba", "google.protobuf", "torch"} & set(sys.modules))
     """
     assert python(code, cwd=tmp_path).stdout == "999 999 set()\n"
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+async def test_a_slow_disk_is_read_through_a_queue(tmp_path, monkeypatch, shuffle):
+    def slowly(source, offset, out):
+        waiting.append(offset)
+        most.append(len(waiting))
+        time.sleep(0.02)
+        waiting.pop()
+        read_at(source, offset, out)
+
+    records, waiting, most, read_at = [b"%0100000d" % number for number in range(600)], [], [], FileSource.read_at
+    async with ac.TFRecordWriter(tmp_path / "a", durable=False) as writer:
+        await writer.write_many(records)
+    monkeypatch.setattr(FileSource, "read_at", slowly)
+    async with ac.Dataset(tmp_path / "a", batch_size=7, shuffle=shuffle, shuffle_bytes=16 << 20).open() as batches:
+        assert sorted([record async for batch in batches for record in batch]) == records
+    assert max(most) > 2

@@ -1,8 +1,10 @@
 """Reads tensors of any size in bounded memory, slab by slab, with every checksum checked."""
 
+import itertools
+import math
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,18 +13,20 @@ from ..archive.layout import Entry
 from ..archive.salvage import damaged_records
 from ..arrays.strided import slabs
 from ..errors import ChecksumError, FormatError, located
-from ..runtime.checksums import crc32
+from ..runtime.buffers import byte_view, keep_freed_memory
+from ..runtime.checksums import crc32_share
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, MiB
 from ..runtime.progress import Progress, ProgressCallback
 from ..runtime.tasks import in_thread
 from ..transfer.ahead import Job, ReadAhead
-from .formats.base import FlatFile
+from ..transfer.plan import Span
+from .formats.base import Extent, FlatFile
 from .nodes import StorageRef, TensorRef
 from .reader import Checkpoint
 from .reads import Reads
 
-_SLAB = 8 * MiB
+_SLAB = 16 * MiB
 _MOST_IN_A_BATCH = 2048
 
 
@@ -33,9 +37,8 @@ class Wanted(NamedTuple):
     most: int
 
 
-class _Slab(NamedTuple):
-    whole: TensorRef
-    part: TensorRef
+#: A batch's arrays, and what they add to the CRC of a record that is read in slabs.
+_Result: TypeAlias = tuple[list[NDArray[Any]], int]
 
 
 class PartReader(Checkpoint):
@@ -57,27 +60,30 @@ class PartReader(Checkpoint):
     def wanted(self, ref: TensorRef) -> Wanted:
         # Each slab of a transposed or deflated tensor costs a pass over all of it, so those get few.
         costly = not ref.contiguous or (type(ref.storage.place) is Entry and ref.storage.place.method)
-        memory = self._session.limits.memory
-        return Wanted(ref, max(MiB, memory // 2 if costly else min(_SLAB, memory // 8)) // ref.dtype.size)
+        return Wanted(ref, max(self._slab, self._session.limits.memory // 2 if costly else 0) // ref.dtype.size)
 
     async def slabs(self, wanted: Iterable[Wanted]) -> AsyncGenerator[list[NDArray[Any]], None]:
         """Each tensor's slabs in C order, several at a time. They are only known to be sound once this has ended."""
         if self._contents.confirm_sizes:
             await self._contents.confirm_sizes()
-        batches, limits = await in_thread(list, _batches(wanted, self._session.limits.memory)), self._session.limits
-        jobs: list[Job[Any]] = [(size, partial(self._read, batch)) for size, batch in batches]
-        running = _RunningCrcs()
-        async with ReadAhead(jobs, limits, self._depth) as results:
-            async for batch, arrays, unchecked in results:
-                if unchecked:
-                    try:
-                        await in_thread(running.add, batch, arrays, unchecked)
-                    except ChecksumError as error:
-                        await in_thread(self._name_tensors, error)
-                        raise
+        keep_freed_memory()
+        limits, unchecked, crc = self._session.limits, dict[StorageRef, None](), 0
+        batches = await in_thread(list, _batches(wanted, self._slab))
+        offsets = await self._offsets_of({batch[0].storage for _, batch, run in batches if run})
+        jobs: list[Job[Any]] = [
+            (size, partial(_read_run, batch[0], offsets) if run else partial(self._read, batch, unchecked))
+            for size, batch, run in batches
+        ]
+        depth = max(2, min(2 * self._width, self._ahead // self._slab))
+        async with ReadAhead(jobs, limits, depth) as results:
+            for _, (first, *_), run in batches:
+                arrays, share = await anext(results)
+                crc ^= share
+                if run and first.byte_range()[1] == first.storage.nbytes:
+                    await self._check_crc(first.storage, crc)
+                    crc = 0
                 yield arrays
-        self._unchecked_slices -= running.checked
-        await self._read_for_nothing(list(running.left_over), None)
+        await self._read_for_nothing([each for each in unchecked if each.file.has_checksum(each)], None)
 
     async def damage(self, callback: ProgressCallback | None = None) -> list[FormatError]:
         """Check all that can be checked."""
@@ -94,21 +100,46 @@ class PartReader(Checkpoint):
         return errors
 
     @property
-    def _depth(self) -> int:
-        files = (storage.file for storage in self._contents.storages if storage.file)
-        return 2 * file.source.width if (file := next(files, None)) else 2
+    def _ahead(self) -> int:
+        """The rest of the memory is left for what the reads stage."""
+        return self._session.limits.memory * 3 // 4
 
-    async def _read(self, batch: list[_Slab], lane: Lane) -> tuple[list[_Slab], list[NDArray[Any]], set[StorageRef]]:
+    @cached_property
+    def _slab(self) -> int:
+        return max(MiB, min(_SLAB, self._ahead // max(8, self._width)))
+
+    @cached_property
+    def _width(self) -> int:
+        return next((int(storage.file.source.width) for storage in self._contents.storages if storage.file), 1)
+
+    async def _offsets_of(self, storages: set[StorageRef]) -> dict[StorageRef, int]:
+        offsets = {storage: storage.place.offset for storage in storages if type(storage.place) is Extent}
+        in_archives = sorted(storages - offsets.keys(), key=lambda each: (id(each.file), each.place.header))
+        for archive, group in itertools.groupby(in_archives, lambda each: each.file.archive):
+            own = list(group)
+            offsets.update(zip(own, await archive.offsets_of([each.place for each in own]), strict=True))
+        return offsets
+
+    async def _check_crc(self, storage: StorageRef, crc: int) -> None:
+        entry = storage.place
+        if storage.file.has_checksum(storage) and crc != entry.crc:
+            error = ChecksumError(entry.crc_mismatch(crc), source=storage.file.source.name, record=entry.name)
+            await in_thread(self._name_tensors, error)
+            raise error
+
+    async def _read(self, batch: list[TensorRef], unchecked: dict[StorageRef, None], lane: Lane) -> _Result:
         def plan() -> list[NDArray[Any]]:
-            arrays = [np.empty(part.shape, part.dtype.numpy) for _, part in batch]
-            for (_, part), array in zip(batch, arrays, strict=True):
+            arrays = [np.empty(part.shape, part.dtype.numpy) for part in batch]
+            for part, array in zip(batch, arrays, strict=True):
                 reads.tensor(part, array, sliced=part.nbytes < part.storage.nbytes)
+                part.storage.file.source.split_above = _SLAB  # the other batches keep the workers busy
             return arrays
 
         reads = Reads()
         with located(self.name):
             arrays = await build_in_thread(plan, items=len(batch))
-            return batch, arrays, set(await self._run(reads, None, lane))
+            unchecked |= dict.fromkeys(await self._run(reads, None, lane))
+        return arrays, 0
 
     async def _read_for_nothing(self, storages: Sequence[StorageRef], progress: ProgressCallback | None) -> None:
         def plan() -> None:
@@ -122,41 +153,35 @@ class PartReader(Checkpoint):
             await self._run(reads, progress)
 
 
-def _batches(wanted: Iterable[Wanted], memory: int) -> Iterator[tuple[int, list[_Slab]]]:
-    batch, size = list[_Slab](), 0
+def _is_one_run(ref: TensorRef) -> bool:
+    """Whether its elements, in C order, are one run of a file's bytes: all of a record, if that has a CRC."""
+    place, file = ref.storage.place, ref.storage.file
+    stored = type(place) is Extent or (type(place) is Entry and not place.method)
+    return stored and ref.is_its_storage and not file.big_endian
+
+
+def _batches(wanted: Iterable[Wanted], most_bytes: int) -> Iterator[tuple[int, list[TensorRef], bool]]:
+    """The size and slabs of each, and whether it is one slab of a tensor that is one run."""
+    batch, size = list[TensorRef](), 0
     for ref, most in wanted:
+        run = math.prod(ref.shape) > most and _is_one_run(ref)
         for index in slabs(ref.shape, most):
             part = ref if index == (...,) else ref.through(ref.select(index))
-            if batch and (size + part.nbytes > min(_SLAB, memory // 8) or len(batch) >= _MOST_IN_A_BATCH):
-                yield size, batch
+            if batch and (run or size + part.nbytes > most_bytes or len(batch) >= _MOST_IN_A_BATCH):
+                yield size, batch, False
                 batch, size = [], 0
-            batch.append(_Slab(ref, part))
-            size += part.nbytes
+            if run:
+                yield part.nbytes, [part], True
+            else:
+                batch.append(part)
+                size += part.nbytes
     if batch:
-        yield size, batch
+        yield size, batch, False
 
 
-class _RunningCrcs:
-    """Checks a ZIP record that has no block checksums, if its slabs are its bytes in order."""
-
-    def __init__(self) -> None:
-        self.checked: set[StorageRef] = set()
-        #: Those that take a pass of their own.
-        self.left_over: dict[StorageRef, None] = {}
-        self._crc = self._size = 0
-
-    def add(self, batch: list[_Slab], arrays: list[NDArray[Any]], unchecked: set[StorageRef]) -> None:
-        for (whole, _), array in zip(batch, arrays, strict=True):
-            storage, entry = whole.storage, whole.storage.place
-            if storage not in unchecked or not storage.file.has_checksum(storage):
-                continue
-            if type(entry) is not Entry or storage.file.big_endian or not whole.is_its_storage:
-                self.left_over[storage] = None
-                continue
-            self._crc, self._size = crc32(array.reshape(-1).view(np.uint8), self._crc), self._size + array.nbytes
-            if self._size == entry.size:
-                if self._crc != entry.crc:
-                    source = storage.file.source.name
-                    raise ChecksumError(entry.crc_mismatch(self._crc), source=source, record=entry.name)
-                self.checked.add(storage)
-                self._crc = self._size = 0
+async def _read_run(part: TensorRef, offsets: dict[StorageRef, int], lane: Lane) -> _Result:
+    storage, (start, end) = part.storage, part.byte_range()
+    array = np.empty(part.shape, part.dtype.numpy)
+    span = Span(offsets[storage] + start, end - start, byte_view(array))
+    await storage.file.source.fetch([span], checksum=storage.file.has_checksum(storage), lane=lane, whole=span.size)
+    return [array], crc32_share(span.crc, storage.nbytes - end)

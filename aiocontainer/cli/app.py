@@ -1,60 +1,35 @@
-"""The commands and their options."""
+"""The commands and their options. argparse, since typer's imports would double the time that `ls` takes."""
 
+import argparse
 import json
 import logging
 import sys
 from collections.abc import Awaitable, Callable
-from enum import StrEnum
-from typing import Annotated, Any
-
-import typer
+from typing import Any, NoReturn
 
 from ..errors import ContainerError, ExistingFileError, UsageError, printable
-from . import cat, console, convert, diff, index, ls, salvage, verify
+from . import console
+from .cat import cat
+from .convert import convert
+from .diff import diff
+from .index import index
 from .inputs import Inputs
+from .ls import ls
+from .salvage import salvage
+from .verify import verify
 
 _NOT_TEXT = {"headers", "cloud", "retries", "backoff", "idle_timeout", "abort_timeout", "anonymous"}
 _NOT_TEXT |= {"part_size", "max_parts", "spool_limit"}
-
-app = typer.Typer(
-    help="List, check and convert checkpoints and records, in files, on HTTP and in object storage.",
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_SOURCE, _DEST = "a path, a URL, or - for standard input", "a path, a URL, or - for standard output"
+_SOURCES: Any = {"nargs": "+", "metavar": "source", "help": "paths, URLs or patterns, or - for standard input"}
+_FLAG: Any = {"action": "store_true"}
+_KEYS: Any = {"action": "append", "metavar": "PATTERN", "help": "only this key or glob pattern; may be repeated"}
+_FORCE: Any = {"action": "store_true", "help": "replace what is there"}
 
 
-class Format(StrEnum):
-    TORCH = "torch"
-    SAFETENSORS = "safetensors"
-    CAFFE2 = "caffe2"
-
-
-class Compression(StrEnum):
-    NONE = "none"
-    GZIP = "gzip"
-    ZLIB = "zlib"
-
-
-Source = Annotated[str, typer.Argument(help="A path, a URL, or - for standard input.")]
-Sources = Annotated[list[str], typer.Argument(help="Paths, URLs or patterns, or - for standard input.")]
-Dest = Annotated[str, typer.Argument(help="A path, a URL, or - for standard output.")]
-Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
-Force = Annotated[bool, typer.Option("--force", "-f", help="Replace what is there.")]
-Keys = Annotated[list[str] | None, typer.Option("--keys", "-k", help="Only this key or glob pattern. May be repeated.")]
-Storage = Annotated[
-    list[str] | None,
-    typer.Option("--option", "-o", metavar="NAME=VALUE", help="A storage option, such as anonymous=true."),
-]
-
-
-def _run(settings: list[str] | None, command: Callable[[Inputs], Awaitable[int]]) -> int:
-    async def work() -> int:
-        async with Inputs(dict(map(_storage_option, settings or ()))) as inputs:
-            return await command(inputs)
-
-    return console.run(work())
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
 def _storage_option(setting: str) -> tuple[str, Any]:
@@ -67,107 +42,85 @@ def _storage_option(setting: str) -> tuple[str, Any]:
         raise UsageError(f"the storage option {name} takes JSON, such as true or 3") from None
 
 
-@app.command("ls")
-def _ls(
-    source: Source,
-    records: Annotated[bool, typer.Option("--records", help="List the records that hold a checkpoint.")] = False,
-    count: Annotated[bool, typer.Option("--count", help="Read all of a TFRecord file, to count its records.")] = False,
-    as_json: Json = False,
-    option: Storage = None,
-) -> int:
-    """List tensors, records or features."""
-    return _run(option, lambda inputs: ls.ls(inputs, source, records=records, count=count, as_json=as_json))
+def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def amount(text: str) -> float:
+        if not (value := kind(text)) >= 0:
+            raise ValueError
+        return value
+
+    return amount
 
 
-@app.command("cat")
-def _cat(
-    source: Source,
-    name: Annotated[str | None, typer.Argument(help="A tensor's key, or a record's name or number.")] = None,
-    head: Annotated[
-        int | None, typer.Option("--head", "-n", min=0, help="Only this many lines, rows or bytes.")
-    ] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Wait for more records at the end.")] = False,
-    _: Annotated[bool, typer.Option("--json", help="Examples are JSON in any case.")] = False,
-    option: Storage = None,
-) -> int:
-    """Write a tensor as .npy, a record's bytes, or Examples as JSON lines."""
-    return _run(option, lambda inputs: cat.cat(inputs, source, name, head=head, follow=follow))
+def _parser() -> _Parser:
+    about = "List, check and convert checkpoints and records, in files, on HTTP and in object storage."
+    parser = _Parser("aiocontainer", description=about, allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(function: Callable[..., Awaitable[int]], summary: str) -> Callable[..., object]:
+        each = commands.add_parser(function.__name__, help=summary, description=summary, allow_abbrev=False)
+        each.set_defaults(command=function)
+        each.add_argument("--json", dest="as_json", **_FLAG, help="report as JSON")
+        about = "a storage option, such as anonymous=true"
+        each.add_argument("-o", "--option", action="append", default=[], metavar="NAME=VALUE", help=about)
+        return each.add_argument
+
+    add = command(ls, "list tensors, records or features")
+    add("source", help=_SOURCE)
+    add("--records", **_FLAG, help="list the records that hold a checkpoint")
+    add("--count", **_FLAG, help="read all of a TFRecord file, to count its records")
+
+    add = command(cat, "write a tensor as .npy, a record's bytes, or Examples as JSON lines")
+    add("source", help=_SOURCE)
+    add("name", nargs="?", help="a tensor's key, or a record's name or number")
+    add("-n", "--head", type=_not_negative(int), help="only this many lines, rows or bytes")
+    add("--follow", **_FLAG, help="wait for more records at the end")
+
+    add = command(verify, "check every checksum")
+    add("sources", **_SOURCES)
+
+    add = command(convert, "convert a checkpoint, or recompress and reshard TFRecord files")
+    add("sources", **_SOURCES)
+    add("dest", help=_DEST)
+    add("-k", "--keys", **_KEYS)
+    add("--drop", **_KEYS | {"help": "leave out this key or glob pattern; may be repeated"})
+    add("--format", choices=["torch", "safetensors", "caffe2"], help="by default from the destination's suffix")
+    add("--shard-size", metavar="SIZE", help="the most in one file, such as 5GB")
+    add("--shard-records", type=int, metavar="COUNT", help="the most records in one TFRecord file")
+    add("--compression", choices=["none", "gzip", "zlib"], help="of TFRecord files; by default from the suffix")
+    add("--level", type=int, help="of the compression, from 0 to 9")
+    add("-f", "--force", **_FORCE)
+
+    add = command(diff, "say which tensors of two checkpoints differ, and by how much")
+    add("first", help=_SOURCE)
+    add("second", help=_SOURCE)
+    add("-k", "--keys", **_KEYS)
+    add("--tolerance", type=_not_negative(float), default=0.0, help="elements this close count as equal")
+
+    add = command(index, "write indexes of TFRecord files, in DALI's format")
+    add("sources", **_SOURCES)
+    add("--output", help="by default the file's own name with .idx added")
+    add("-f", "--force", **_FORCE)
+
+    add = command(salvage, "copy what is intact in a cut or damaged file, and list what is lost")
+    add("source", help=_SOURCE)
+    add("dest", help=_DEST)
+    add("-f", "--force", **_FORCE)
+    return parser
 
 
-@app.command("verify")
-def _verify(sources: Sources, as_json: Json = False, option: Storage = None) -> int:
-    """Check every checksum."""
-    return _run(option, lambda inputs: verify.verify(inputs, sources, as_json=as_json))
-
-
-@app.command("convert")
-def _convert(
-    sources: Sources,
-    dest: Dest,
-    keys: Keys = None,
-    drop: Annotated[list[str] | None, typer.Option(help="Leave out this key or glob pattern. May be repeated.")] = None,
-    format: Annotated[Format | None, typer.Option(help="By default from the destination's suffix.")] = None,
-    shard_size: Annotated[str | None, typer.Option(help="The most in one file, such as 5GB.")] = None,
-    shard_records: Annotated[int | None, typer.Option(min=1, help="The most records in one TFRecord file.")] = None,
-    compression: Annotated[Compression | None, typer.Option(help="Of TFRecord files; by default by suffix.")] = None,
-    level: Annotated[int | None, typer.Option(min=0, max=9, help="Of the compression.")] = None,
-    force: Force = False,
-    as_json: Json = False,
-    option: Storage = None,
-) -> int:
-    """Convert a checkpoint, or recompress and reshard TFRecord files."""
-    request = convert.Request(
-        keys or [], drop or [], format and format.value, shard_size, shard_records, compression, level, force
-    )
-    return _run(option, lambda inputs: convert.convert(inputs, sources, dest, request, as_json=as_json))
-
-
-@app.command("diff")
-def _diff(
-    first: Source,
-    second: Source,
-    keys: Keys = None,
-    tolerance: Annotated[float, typer.Option(min=0, help="Elements this close count as equal.")] = 0,
-    as_json: Json = False,
-    option: Storage = None,
-) -> int:
-    """Say which tensors of two checkpoints differ, and by how much."""
-    options: Any = {"keys": keys or [], "tolerance": tolerance, "as_json": as_json}
-    return _run(option, lambda inputs: diff.diff(inputs, first, second, **options))
-
-
-@app.command("index")
-def _index(
-    sources: Sources,
-    output: Annotated[str | None, typer.Option(help="By default the file's own name with .idx added.")] = None,
-    force: Force = False,
-    as_json: Json = False,
-    option: Storage = None,
-) -> int:
-    """Write indexes of TFRecord files, in DALI's format."""
-    return _run(option, lambda inputs: index.index(inputs, sources, output, force=force, as_json=as_json))
-
-
-@app.command("salvage")
-def _salvage(source: Source, dest: Dest, force: Force = False, as_json: Json = False, option: Storage = None) -> int:
-    """Copy what is intact in a cut or damaged file, and list what is lost."""
-    return _run(option, lambda inputs: salvage.salvage(inputs, source, dest, force=force, as_json=as_json))
-
-
-def _status() -> tuple[int, str | None]:
-    try:
-        return int(app(prog_name="aiocontainer", standalone_mode=False)), None
-    except typer.TyperException as error:
-        return 2, f"{error.format_message()} See --help."
-    except ExistingFileError as error:
-        return 2, f"{error.source}: it exists; pass --force to replace it"
-    except (ContainerError, OSError, MemoryError) as error:
-        return 2 if isinstance(error, UsageError) else 1, "; ".join([str(error), *getattr(error, "__notes__", ())])
+async def _run(command: Callable[..., Awaitable[int]], option: list[str], **arguments: Any) -> int:
+    async with Inputs(dict(map(_storage_option, option))) as inputs:
+        return await command(inputs, **arguments)
 
 
 def main() -> None:
     logging.basicConfig(format="aiocontainer: %(message)s")
-    status, message = _status()
-    if message:
-        print(f"aiocontainer: {printable(message)}", file=sys.stderr)
+    try:
+        sys.exit(console.run(_run(**vars(_parser().parse_args()))))
+    except ExistingFileError as error:
+        status, message = 2, f"{error.source}: it exists; pass --force to replace it"
+    except (ContainerError, OSError, MemoryError) as error:
+        status = 2 if isinstance(error, UsageError) else 1
+        message = "; ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", ())])
+    print(f"aiocontainer: {printable(message)}", file=sys.stderr)
     sys.exit(status)

@@ -28,11 +28,13 @@ from .inputs import CHECKPOINTS, Found, Inputs
 _LINES_AT_ONCE = 256
 
 
-async def cat(inputs: Inputs, location: str, name: str | None, *, head: int | None, follow: bool) -> int:
-    found = await inputs.find(location)
+async def cat(inputs: Inputs, source: str, name: str | None, *, head: int | None, follow: bool, as_json: bool) -> int:
+    found = await inputs.find(source)
     if follow:
         found.must_be(["tfrecord"], "a TFRecord file, so --follow does not apply")
     if name is not None:
+        if as_json:
+            raise UsageError("--json does not apply to one tensor or record")
         console.refuse_terminal()
         await _one(inputs, found, name, head, follow)
     elif found.kind == "tfrecord":

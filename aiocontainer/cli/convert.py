@@ -28,8 +28,8 @@ _log = logging.getLogger("aiocontainer")
 class Request:
     """The options of `convert`."""
 
-    keys: list[str]
-    drop: list[str]
+    keys: list[str] | None
+    drop: list[str] | None
     format: str | None
     shard_size: str | None
     shard_records: int | None
@@ -38,12 +38,13 @@ class Request:
     force: bool
 
     def refuse(self, names: tuple[str, ...], what: str) -> None:
-        if given := [name for name in names if getattr(self, name) not in (None, [])]:
+        if given := [name for name in names if getattr(self, name) is not None]:
             raise UsageError(f"--{given[0].replace('_', '-')} does not apply to {what}")
 
 
-async def convert(inputs: Inputs, locations: list[str], dest: str, request: Request, *, as_json: bool) -> int:
-    first, *others = await inputs.expand(locations)
+async def convert(inputs: Inputs, sources: list[str], dest: str, *, as_json: bool, **options: Any) -> int:
+    request = Request(**options)
+    first, *others = await inputs.expand(sources)
     found = (await inputs.find(first)).must_be([*CHECKPOINTS, "tfrecord"], "a checkpoint or a TFRecord file")
     with console.progress_bar("convert") as bars:
         if found.kind == "tfrecord":
@@ -52,14 +53,14 @@ async def convert(inputs: Inputs, locations: list[str], dest: str, request: Requ
         elif others:
             raise UsageError("only TFRecord files can be joined; for a sharded model, give its folder")
         else:
-            data = await _checkpoint(found, dest, request, bars)
+            data = await _checkpoint(inputs, found, dest, request, bars)
             summary = f"{data['format']}, {console.size_text(data['size'])}"
     name = display_name(dest)
     await console.report(as_json, {"dest": name, **data}, [f"{name}: {summary}"], to_stderr=dest == STANDARD)
     return 0
 
 
-async def _checkpoint(found: Found, dest: str, request: Request, bars: Bars) -> dict[str, Any]:
+async def _checkpoint(inputs: Inputs, found: Found, dest: str, request: Request, bars: Bars) -> dict[str, Any]:
     def progress(done: int, total: int) -> None:
         sizes.append(total)
         bars(None)(done, total)
@@ -67,6 +68,7 @@ async def _checkpoint(found: Found, dest: str, request: Request, bars: Bars) -> 
     request.refuse(("shard_records", "compression", "level"), "a checkpoint")
     target, sizes = console.destination(dest), [0]
     options: Any = {"format": request.format, "max_shard_size": request.shard_size, "overwrite": request.force}
+    options["storage_options"] = inputs.storage_options
     format = format_of(target, options)
     async with found.checkpoint() as source:
         metadata = {name: value for name, value in source.metadata.items() if type(value) is str}
@@ -74,8 +76,7 @@ async def _checkpoint(found: Found, dest: str, request: Request, bars: Bars) -> 
             options["metadata"] = metadata or None
         elif lost := sorted(metadata.keys() - {"format"}):
             _log.warning("this format has no place for the metadata %r", lost)
-        keys = request.keys or None
-        await convert_checkpoint(source, target, keys, request.drop, progress=progress, **options, **found.options)
+        await convert_checkpoint(source, target, request.keys, request.drop or (), progress=progress, **options)
     return {"format": format, "size": sizes[-1]}
 
 
@@ -85,7 +86,7 @@ async def _records(
     request.refuse(("keys", "drop", "format"), "TFRecord files")
     compression = request.compression or _SUFFIXES.get(os.path.splitext(dest)[1], "none")
     options: Any = {"compression": None if compression == "none" else compression, "level": request.level}
-    options |= {"overwrite": request.force, **inputs.options}
+    options |= {"overwrite": request.force, "storage_options": inputs.storage_options}
     writer: RecordWriter
     if request.shard_size is None and request.shard_records is None:
         writer = TFRecordWriter(console.destination(dest), **options)

@@ -8,11 +8,13 @@ from .console import counted
 from .inputs import CHECKPOINTS, Inputs
 
 
-async def diff(inputs: Inputs, first: str, second: str, *, keys: list[str], tolerance: float, as_json: bool) -> int:
+async def diff(
+    inputs: Inputs, first: str, second: str, *, keys: list[str] | None, tolerance: float, as_json: bool
+) -> int:
     sides = [(await inputs.find(location)).must_be(CHECKPOINTS, "a checkpoint") for location in (first, second)]
     async with sides[0].checkpoint() as left, sides[1].checkpoint() as right:
         with console.progress_bar("diff") as bars:
-            differences, compared = await compare(left, right, keys or None, tolerance, bars(None))
+            differences, compared = await compare(left, right, keys, tolerance, bars(None))
     data = [asdict(each) | {"largest": console.json_number(each.largest)} for each in differences]
     lines = [f"{each.key}: {_words(each)}" for each in differences]
     summary = f"{counted(len(differences), 'differences')} in {counted(compared, 'keys')}"

@@ -12,7 +12,7 @@ from .inputs import Inputs
 _FILES_AT_ONCE = 8
 
 
-async def index(inputs: Inputs, locations: list[str], output: str | None, *, force: bool, as_json: bool) -> int:
+async def index(inputs: Inputs, sources: list[str], output: str | None, *, force: bool, as_json: bool) -> int:
     async def write(location: str) -> tuple[str, str, int]:
         found = await inputs.find(location)
         dest = output or (STANDARD if location == STANDARD else beside(as_text(location) or "")[0])
@@ -20,7 +20,7 @@ async def index(inputs: Inputs, locations: list[str], output: str | None, *, for
             count = await reader.write_index(console.write if dest == STANDARD else dest, overwrite=force)
         return found.name, display_name(dest), count
 
-    locations = list(dict.fromkeys(await inputs.expand(locations)))
+    locations = list(dict.fromkeys(await inputs.expand(sources)))
     if len(locations) > 1 and output:
         raise UsageError("--output takes the index of one file")
     with console.progress_bar("index") as bars:

@@ -55,6 +55,8 @@ class Inputs:
     """Holds what must stay open for the readers: pipes, and their copies on disk."""
 
     def __init__(self, storage_options: Mapping[str, Any]) -> None:
+        #: Writers take only these. With the readers' limits, read-ahead would leave them one block at a time.
+        self.storage_options = storage_options
         self.session = Session(Limits(), storage_options)
         self.options = {"limits": self.session.limits, "storage_options": storage_options}
         self._kept = AsyncExitStack()

@@ -22,8 +22,8 @@ _SAMPLE, _SAMPLE_BYTES = 1000, MiB
 Listing = tuple[dict[str, Any], list[str]]
 
 
-async def ls(inputs: Inputs, location: str, *, records: bool, count: bool, as_json: bool) -> int:
-    found = await inputs.find(location)
+async def ls(inputs: Inputs, source: str, *, records: bool, count: bool, as_json: bool) -> int:
+    found = await inputs.find(source)
     if found.kind == "tfrecord":
         data, lines = await _features(found, count)
     elif found.kind in CHECKPOINTS and not records:

@@ -1,6 +1,5 @@
 """Copies what is intact in a cut or damaged file."""
 
-import logging
 from contextlib import aclosing
 from typing import Any
 
@@ -15,6 +14,7 @@ from ..runtime.progress import ProgressCallback
 from ..storage.names import display_name
 from ..storage.store import Destination
 from ..tfrecord.reader import TFRecordReader
+from ..tfrecord.scanner import Damage
 from ..tfrecord.writer import TFRecordWriter
 from ..transfer.identify import HEAD, describe
 from . import console
@@ -26,10 +26,14 @@ from .inputs import Found, Inputs
 Outcome = tuple[int, str, list[FormatError]]
 
 
-async def salvage(inputs: Inputs, location: str, dest: str, *, force: bool, as_json: bool) -> int:
-    logging.getLogger("aiocontainer").setLevel(logging.ERROR)  # the report lists the damage
-    found, target = await inputs.find(location), console.destination(dest)
-    options: Any = {"overwrite": force, **inputs.options}
+class _Salvager(TFRecordReader):
+    def _note_damage(self, damage: Damage) -> None:
+        self.damage.append(damage)  # the report lists it, so it is not logged
+
+
+async def salvage(inputs: Inputs, source: str, dest: str, *, force: bool, as_json: bool) -> int:
+    found, target = await inputs.find(source), console.destination(dest)
+    options: Any = {"overwrite": force, "storage_options": inputs.storage_options}
     with console.progress_bar("salvage") as bars:
         if found.kind == "tfrecord":
             kept, things, lost = await _tfrecord(found, target, options, bars(None))
@@ -38,10 +42,10 @@ async def salvage(inputs: Inputs, location: str, dest: str, *, force: bool, as_j
         elif found.kind in ("minidb", "caffe2"):
             kept, things, lost = await _minidb(inputs, found, target, options, bars(None))
         else:
-            source = await inputs.session.open(found.source)
-            if found.kind == "checkpoint" and (kind := describe(bytes(await source.read(0, min(HEAD, source.size))))):
+            file = await inputs.session.open(found.source)
+            if found.kind == "checkpoint" and (kind := describe(bytes(await file.read(0, min(HEAD, file.size))))):
                 raise UsageError(f"only archives, TFRecord, minidb and keyed files can be salvaged; this is {kind}")
-            kept, things, lost = await salvage_archive(source, target, options | {"format": "torch"}, bars(None))
+            kept, things, lost = await salvage_archive(file, target, options | {"format": "torch"}, bars(None))
     for error in lost:
         error.source = None
     losses = [{"key": error.record, "offset": error.offset, "reason": error.reason} for error in lost]
@@ -52,7 +56,7 @@ async def salvage(inputs: Inputs, location: str, dest: str, *, force: bool, as_j
 
 
 async def _tfrecord(found: Found, dest: Destination, options: Any, progress: ProgressCallback) -> Outcome:
-    async with TFRecordReader(found.source, skip_damaged=True, progress=progress, **found.options) as reader:
+    async with _Salvager(found.source, skip_damaged=True, progress=progress, **found.options) as reader:
         if not await reader.make_ready(1) and reader.damage:
             raise FormatError("no record is intact", source=found.name)
         compression = None if reader.compression == "snappy" else reader.compression

@@ -30,14 +30,14 @@ class Verdict(NamedTuple):
     errors: Sequence[ContainerError] = ()
 
 
-async def verify(inputs: Inputs, locations: list[str], *, as_json: bool) -> int:
+async def verify(inputs: Inputs, sources: list[str], *, as_json: bool) -> int:
     async def judge(number: int, location: str) -> Verdict:
         try:
             return await _check(await inputs.find(location), bars(number))
         except ContainerError as error:
             return Verdict("damaged" if isinstance(error, FormatError) else "unreadable", "", [error])
 
-    locations = await inputs.expand(locations)
+    locations = await inputs.expand(sources)
     with console.progress_bar("verify") as bars:
         verdicts = await gather((judge(*each) for each in enumerate(locations)), _FILES_AT_ONCE)
     files, lines = [], []

@@ -18,7 +18,7 @@ FlushMode: TypeAlias = Literal["none", "partial", "sync", "full"]
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _GZIP_OR_ZLIB = 32 + 15
 _FLUSH_MODES = {"none": 0, "partial": 1, "sync": 2, "full": 3}  # zlib's constants
-_INPUT_STEP = 256 * KiB
+_INPUT_STEP = MiB
 _SNAPPY_GROWTH = 22  # three bytes stand for 64 at the most
 
 

@@ -106,6 +106,7 @@ class Input:
         """Read `spans`, which should be in file order. Once this ends, in any way, nothing writes to them.
 
         A caller that keeps the workers busy with other reads has spans of up to `whole` bytes left unsplit.
+        Its buffers are taken to be a stream's, whose pages have been used before.
         """
         lane = lane or self._lane
         # The job may span several files, which share the workers.
@@ -130,7 +131,9 @@ class Input:
                         memory += request.size
                     await tasks.wait_until_below(self.width)
                     await lane.take(memory)
-                    tasks.start(self._run(source, request, checksum, progress), partial(lane.give_back, memory))
+                    tasks.start(
+                        self._run(source, request, checksum, not whole, progress), partial(lane.give_back, memory)
+                    )
                 await tasks.join()
             finally:
                 self._fetches.discard(tasks)
@@ -148,7 +151,9 @@ class Input:
         if self._closed:
             raise UsageError("the reader is closed", source=self.name)
 
-    async def _run(self, source: RangeSource, request: Request, checksum: bool, progress: Progress | None) -> None:
+    async def _run(
+        self, source: RangeSource, request: Request, checksum: bool, fresh: bool, progress: Progress | None
+    ) -> None:
         self._check_open()
         ring, size = self.ring, request.staged_size
         room = await ring.take(size) if ring else scratch(size)
@@ -156,10 +161,11 @@ class Input:
         if isinstance(source, LocalSource):
             await in_thread(self._read_local, source, request, buffers, checksum)
         else:
-            if request.size - size >= MiB:
+            if request.size - size >= MiB and fresh:
                 await in_thread(_touch, buffers)
             await source.read(request.offset, buffers)
-            await in_thread(self._absorb_all, request, buffers, checksum)
+            if checksum or size:
+                await in_thread(self._absorb_all, request, buffers, checksum)
         if ring:
             ring.give_back(room)
         if progress:

@@ -17,13 +17,13 @@ UNKNOWN = [b"\x78\x05", field(9, b"xyz"), b"\x7d1234"]
 
 
 def value_list(rng, kind, odd):
-    count = rng.choice([0, 1, 1, 3, 90])
+    count, widths = rng.choice([0, 1, 1, 3, 90, 90, 700]), rng.choice([[6, 14, 30, 64], [6, 14, 20, 28]])
     if kind == "bytes":
         return field(1, b"".join(field(1, rng.randbytes(rng.choice([0, 4, 200]))) for _ in range(count % 7)))
     if kind == "float32":
         number, tag, values = 2, b"\x0d", [struct.pack("<f", rng.random()) for _ in range(count)]
     else:
-        number, tag, values = 3, b"\x08", [varint(rng.getrandbits(rng.choice([6, 14, 30, 64]))) for _ in range(count)]
+        number, tag, values = 3, b"\x08", [varint(rng.getrandbits(rng.choice(widths))) for _ in range(count)]
     cut = rng.randrange(count + 1) if odd() else count
     return field(number, field(1, b"".join(values[:cut])) + b"".join(tag + value for value in values[cut:]))
 
@@ -89,8 +89,48 @@ def check(record):
     return True
 
 
+NUMBERS = {"i": "int64", "f": "float32", "a rather long name": "int64", "x" * 108: "int64"}
+
+
+def numbers(rng):
+    """Single numbers, which take a way of their own, with names repeated, absent and unasked for."""
+
+    def feature(kind):
+        if kind == "float32":
+            return field(2, field(1, struct.pack("<f", rng.random())))
+        return field(3, field(1, varint(rng.getrandbits(rng.choice([1, 7, 8, 30, 56, 57, 64])))))
+
+    names = rng.choices([*NUMBERS, "other"], k=rng.randrange(9))
+    return field(1, b"".join(entry(name, feature(NUMBERS.get(name)) if rng.random() < 0.9 else b"") for name in names))
+
+
+def check_numbers(records):
+    """Say whether they were valid."""
+    features = {name: ac.Fixed(kind, default=-5) for name, kind in NUMBERS.items()}
+    try:
+        examples = [ac.decode_example(record) for record in records]
+    except ac.FormatError:
+        examples = None
+    try:
+        batch = ac.decode_examples(records, features)
+    except ac.FormatError:
+        found = [(each.get(name), kind) for each in examples or () for name, kind in NUMBERS.items()]
+        assert not examples or any(
+            array is not None and (array.dtype, len(array)) != (kind, 1) for array, kind in found
+        )
+        return False
+    for name in NUMBERS if examples else ():
+        expected = [-5 if each.get(name) is None else each[name].item() for each in examples]
+        np.testing.assert_array_equal(batch[name], np.array(expected, batch[name].dtype))
+    return True
+
+
 def main(rounds):
     rng, valid = random.Random(0), 0
+    singles = [numbers(rng) for _ in range(rounds // 4)]
+    assert check_numbers(singles)
+    sound = sum(check_numbers([mutated(rng, rng.choice(singles)), *rng.sample(singles, 2)]) for _ in range(rounds))
+    assert rounds / 20 < sound < rounds * 0.9, sound
     records = [generated(rng) for _ in range(rounds // 4)]
     batch = ac.decode_examples(records, FEATURES)
     expected = [by_protobuf(record) for record in records]

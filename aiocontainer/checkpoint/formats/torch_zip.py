@@ -34,10 +34,10 @@ class _ZipFile(TensorFile):
 
     def __init__(self, archive: Archive, big_endian: bool) -> None:
         super().__init__(archive.source)
-        self._archive, self.big_endian = archive, big_endian
+        self.archive, self.big_endian = archive, big_endian
 
     def has_checksum(self, storage: StorageRef) -> bool:
-        return self._archive.verify and storage.place.has_crc
+        return self.archive.verify and storage.place.has_crc
 
     async def read(
         self,
@@ -55,14 +55,14 @@ class _ZipFile(TensorFile):
                 ranged.append(part)
             else:
                 records.append((storage.place, part.deliver))
-        jobs = [self._archive.read(records, progress, lane)] if records else []
+        jobs = [self.archive.read(records, progress, lane)] if records else []
         await gather([*jobs, self._read_ranges(ranged, crcs, progress, lane)], 2)
         return [part.storage for part in ranged if part.storage not in crcs]
 
     async def _read_ranges(
         self, parts: list[Partial], crcs: dict[StorageRef, tuple[int, ...]], progress: Progress, lane: Lane
     ) -> None:
-        offsets = await self._archive.offsets_of([part.storage.place for part in parts])
+        offsets = await self.archive.offsets_of([part.storage.place for part in parts])
         planned = []
         for part, offset in zip(parts, offsets, strict=True):
             block = block_crcs.block_size(part.storage.nbytes) if part.storage in crcs else 1
@@ -76,7 +76,7 @@ class _ZipFile(TensorFile):
 
     async def _block_crcs(self, storages: list[StorageRef]) -> dict[StorageRef, tuple[int, ...]]:
         """The lists of those storages that have a usable one."""
-        entries = self._archive.entries
+        entries = self.archive.entries
         record = entries.get(block_crcs.RECORD)
         marked = [
             storage for storage in storages if self.has_checksum(storage) and storage.nbytes > block_crcs.UNMARKED
@@ -85,7 +85,7 @@ class _ZipFile(TensorFile):
             return {}
         starts = await in_thread(self._list_starts, record.size)
         marked = sorted((each for each in marked if each.place.name in starts), key=lambda each: int(each.key))
-        offset, header = await self._archive.offset_of(record), scratch(len(block_crcs.HEADER))
+        offset, header = await self.archive.offset_of(record), scratch(len(block_crcs.HEADER))
         lists = {storage: scratch(4 * block_crcs.block_count(storage.nbytes)) for storage in marked}
         spans = [Span(offset + starts[storage.place.name], len(out), out) for storage, out in lists.items()]
         await self.source.fetch([Span(offset, len(header), header), *spans], checksum=False)
@@ -93,7 +93,7 @@ class _ZipFile(TensorFile):
         return {storage: crcs for storage, crcs in found.items() if crcs[-1] == storage.place.crc}
 
     def _list_starts(self, record_size: int) -> dict[str, int]:
-        entries, names = self._archive.entries, list[str]()
+        entries, names = self.archive.entries, list[str]()
         while (name := f"data/{len(names)}") in entries:
             names.append(name)
         *starts, end = block_crcs.list_offsets(entries[name].size for name in names)
