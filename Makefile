@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/servers/bin:$(CURDIR)/.tools/azurite/node_modules/.bin
 
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export CAFFE2_PYTHON ?= $(CURDIR)/.tools/caffe2/bin/python
 
 .PHONY: demo test lint servers docs interop bench
@@ -11,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(URL),'$(URL)')
 
 test: lint docs servers
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -417,6 +417,7 @@ async def test_a_slow_disk_is_read_through_a_queue(tmp_path, monkeypatch, shuffl
     async with ac.TFRecordWriter(tmp_path / "a", durable=False) as writer:
         await writer.write_many(records)
     monkeypatch.setattr(FileSource, "read_at", slowly)
+    monkeypatch.setattr(time, "thread_time", lambda: 0)  # all of a read is waiting, however slow this machine
     async with ac.Dataset(tmp_path / "a", batch_size=7, shuffle=shuffle, shuffle_bytes=16 << 20).open() as batches:
         assert sorted([record async for batch in batches for record in batch]) == records
     assert max(most) > 2
