@@ -99,6 +99,11 @@ class MockServer:
     async def _stop(self):
         server = self._runner.server
         for site in list(self._runner.sites):
+            # asyncio leaks a connection that it has accepted but not yet set up when its server closes.
+            for listener in site._server.sockets:
+                self._loop.remove_reader(listener.fileno())
+            for _ in range(5):
+                await asyncio.sleep(0)
             await site.stop()
         await asyncio.sleep(0.01)  # connections that were just accepted
         for connection in server.connections:
