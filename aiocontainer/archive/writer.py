@@ -1,11 +1,8 @@
 """`ArchiveWriter`: what torch's PyTorchStreamWriter does, for any destination."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from ..errors import UsageError, located
 from ..runtime.buffers import Buffer, byte_view, is_buffer
@@ -13,7 +10,7 @@ from ..runtime.limits import Limits
 from ..runtime.tasks import in_thread
 from ..storage.base import WriteMode
 from ..storage.store import Destination
-from ..transfer.handle import Handle
+from ..transfer.appender import Appender, is_contiguous
 from ..transfer.output import Output
 from .encoder import Encoder, OpenRecord, default_archive_name
 from .identity import ID_RECORD, MetadataHook, report
@@ -23,7 +20,7 @@ RecordData: TypeAlias = Buffer | AsyncIterable[Buffer] | Iterable[Buffer]
 _DEFAULT_LEVEL = 6
 
 
-class ArchiveWriter(Handle):
+class ArchiveWriter(Appender):
     """Writes named records into the ZIP container of `torch.save`, without seeking.
 
     Leaving `async with` cleanly commits. After an error or a cancellation nothing is published, even if the
@@ -54,12 +51,10 @@ class ArchiveWriter(Handle):
         limits: Limits | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(limits, storage_options)
         name = default_archive_name(dest) if archive_name is None else archive_name
         self._encoder = Encoder(name, alignment=alignment, version=version)
-        self._dest, self._mode, self._hook = dest, WriteMode(overwrite, durable, size_hint), metadata_hook
-        self._output: Output | None = None
-        self._turn = asyncio.Lock()
+        self._hook = metadata_hook
+        super().__init__(dest, WriteMode(overwrite, durable, size_hint), self._encoder.finish, limits, storage_options)
 
     @property
     def names(self) -> list[str]:
@@ -107,7 +102,7 @@ class ArchiveWriter(Handle):
         async with self._turn:
             output.check()
             with located(output.name):
-                quick = len(pairs) == 1 and _is_contiguous(pairs[0][1])
+                quick = len(pairs) == 1 and is_contiguous(pairs[0][1])
                 views = self._checked(pairs) if quick else await in_thread(self._checked, pairs)
                 size = sum(len(view) + 128 for view in views.values())
                 await output.write(self._encoder.records(views.items(), level), size)
@@ -139,29 +134,16 @@ class ArchiveWriter(Handle):
         record = record or OpenRecord(self._encoder, name, size or 0)
         await output.write(record.close(), 0)
 
-    async def _open(self) -> None:
-        self._output = await self._session.create(self._dest, self._mode)
-
     async def _finish(self, error: BaseException | None) -> None:
-        output, encoder = self._opened(self._output), self._encoder
-        if error is None and self._turn.locked():
-            error = UsageError("the writer was closed while a write was still running", source=output.name)
-            await output.abort(error)
-            raise error
-        if error is not None:
-            return await output.abort(error)
-        await output.commit(encoder.finish())
-        report(self._hook, "writer", self.serialization_id, encoder.archive_name, encoder.size)
+        await super()._finish(error)
+        if error is None:
+            report(self._hook, "writer", self.serialization_id, self._encoder.archive_name, self._encoder.size)
 
 
 def _level(compress: bool | int) -> int | None:
     if not 0 <= compress <= 9:
         raise UsageError(f"compress is a bool or a level from 1 to 9, not {compress}")
     return _DEFAULT_LEVEL if compress is True else compress or None
-
-
-def _is_contiguous(data: Any) -> bool:
-    return not isinstance(data, np.ndarray) or data.flags.c_contiguous
 
 
 async def _views(data: AsyncIterable[Any] | Iterable[Any]) -> AsyncGenerator[memoryview, None]:

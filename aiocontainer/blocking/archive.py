@@ -15,6 +15,7 @@ class ArchiveWriter(Twin):
     @constructs(writer.ArchiveWriter)
     def __init__(self) -> None: ...
 
+    closed = Attribute[bool]()
     names = Attribute[list[str]]()
     serialization_id = Attribute[str]()
     write = method_twin(writer.ArchiveWriter.write)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..arrays.dtypes import BY_NAME
 from ..arrays.payloads import Deferred, Produced
-from ..arrays.strided import View, row_major
+from ..arrays.strided import View
 from ..errors import UsageError, located
 from ..runtime.collector import build_in_thread
 from ..runtime.tasks import Tasks, shielded
@@ -107,7 +107,7 @@ class _Deferrer(Rebuilder):
         else:
             if storage not in self._shared:
                 shape = storage.place.shape if type(storage.place) is Tiling else (storage.nbytes // ref.dtype.size,)
-                self._shared[storage] = self._payload(TensorRef(storage, ref.dtype, 0, shape, row_major(shape)))
+                self._shared[storage] = self._payload(TensorRef.all_of(storage, ref.dtype, shape))
             tensor = Deferred(self._shared[storage], ref, ref.requires_grad, storage.device)
         tensor.bare = ref.bare
         if ref.bare and not (storage.typed or self._flat):

@@ -153,4 +153,4 @@ def _sharded(
             else safetensors.draft(part, {"format": "pt", **(metadata or {})})
         )
     text = shards.index_text({key: files[key] for key in tensors}, sum(sizes.values()), metadata)
-    return Drafts(index, Draft([], lambda _: iter([text]), len(text)), drafts)
+    return Drafts(index, Draft.of_bytes(text), drafts)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.memory import allocate
-from ..arrays.strided import resolve_bits, row_major
+from ..arrays.strided import resolve_bits
 from ..errors import ContainerError, FormatError, UsageError
 from .nodes import CompoundTensor, Decoration, Opaque, StorageRef, TensorRef
 from .reads import Reads
@@ -92,7 +92,7 @@ class Materializer(Rebuilder):
             new: self.devices[ref.storage] for ref, new in zip(apart, own, strict=True) if ref.storage in self.devices
         }
         for ref, storage, memory in zip(apart, own, self.allocate(own), strict=True):
-            dense = self.apart[id(ref)] = TensorRef(storage, ref.dtype, 0, ref.shape, row_major(ref.shape))
+            dense = self.apart[id(ref)] = TensorRef.all_of(storage, ref.dtype, ref.shape)
             if memory is not None:
                 reads.tensor(ref, self.view(dense), sliced=sliced)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..arrays.dtypes import DType
-from ..arrays.strided import Shape, View
+from ..arrays.strided import Shape, View, row_major
 from ..errors import FormatError
 
 _MAX_DIMENSIONS = 64
@@ -97,6 +97,11 @@ class TensorRef(View):
         self.storage, self.dtype, self.offset, self.shape, self.stride = storage, dtype, offset, shape, stride
         self.conj = self.neg = self.requires_grad = self.bare = False
         self.decoration: Decoration | None = None
+
+    @classmethod
+    def all_of(cls, storage: StorageRef, dtype: DType, shape: Shape) -> "TensorRef":
+        """The whole storage, in C order."""
+        return cls(storage, dtype, 0, shape, row_major(shape))
 
     @classmethod
     def checked(cls, storage: StorageRef, dtype: DType, offset: Any, shape: Any, stride: Any) -> "TensorRef":

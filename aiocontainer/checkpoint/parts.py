@@ -147,7 +147,6 @@ class PartReader(Checkpoint):
                 reads.discard(storage)
 
         reads = Reads()
-        self._unchecked_slices.difference_update(storages)
         with located(self.name):
             await build_in_thread(plan, items=len(storages))
             await self._run(reads, progress)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..archive.archive import Target
 from ..arrays.dtypes import BYTE
-from ..arrays.strided import Box, View, resolve_bits, row_major
+from ..arrays.strided import Box, View, resolve_bits
 from ..runtime.buffers import byte_view
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, Limits
@@ -94,7 +94,7 @@ class Reads:
     def storage(self, storage: StorageRef, out: Any) -> None:
         """Read all of a storage into a memoryview or a uint8 tensor."""
         if type(storage.place) is Tiling:
-            ref = TensorRef(storage, storage.dtype, 0, storage.place.shape, row_major(storage.place.shape))
+            ref = TensorRef.all_of(storage, storage.dtype, storage.place.shape)
             self.tensor(ref, _typed(ref, out))
         elif type(out) is not memoryview:
             self._stage(storage, View.dense(BYTE, (storage.nbytes,)), out, False)
@@ -121,7 +121,7 @@ class Reads:
         if type(storage.place) is Tiling:
             shape = storage.place.shape
             nowhere = np.lib.stride_tricks.as_strided(np.empty(1, storage.dtype.numpy), shape, [0] * len(shape))
-            self.tensor(TensorRef(storage, storage.dtype, 0, shape, row_major(shape)), nowhere)
+            self.tensor(TensorRef.all_of(storage, storage.dtype, shape), nowhere)
         else:
             self._fills[storage].append(_Fill(0, storage.nbytes, lambda *_: None, False))
 

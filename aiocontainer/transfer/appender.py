@@ -69,10 +69,10 @@ async def listed(items: Iterable[T]) -> list[T]:
 
 async def byte_views(buffers: list[Buffer]) -> list[memoryview]:
     """`byte_view` of each, in a thread unless that is sure to be quick."""
-    if len(buffers) == 1 and _is_contiguous(buffers[0]):
+    if len(buffers) == 1 and is_contiguous(buffers[0]):
         return [byte_view(buffers[0])]
     return await in_thread(lambda: [byte_view(buffer) for buffer in buffers])
 
 
-def _is_contiguous(buffer: Any) -> bool:
+def is_contiguous(buffer: Any) -> bool:
     return bool(getattr(getattr(buffer, "flags", buffer), "c_contiguous", True))

@@ -66,7 +66,7 @@ class Shard:
         self.whole, self.tile, self.stored = whole, tile, stored
         self.guessed = storage = StorageRef(whole.key, whole.dtype, math.prod(tile.shape) * whole.dtype.size)
         storage.file, storage.place = whole.file, self
-        self.ref = TensorRef(storage, whole.dtype, 0, tile.shape, row_major(tile.shape))
+        self.ref = TensorRef.all_of(storage, whole.dtype, tile.shape)
 
 
 class Tiling:

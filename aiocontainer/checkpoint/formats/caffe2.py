@@ -7,7 +7,6 @@ from typing import Any
 from ...archive.archive import Target
 from ...arrays.dtypes import BY_NAME
 from ...arrays.payloads import Payload
-from ...arrays.strided import row_major
 from ...caffe2 import wire
 from ...caffe2.assembly import Assembly, TensorParts
 from ...caffe2.encoding import NumericBlob, check_name, prepare
@@ -54,7 +53,7 @@ def _contents(source: Input, assembly: Assembly) -> Contents:
             storage = StorageRef(name, BY_NAME[parts.dtype.name], parts.nbytes)
             storage.file, storage.place = file, parts
             storages.append(storage)
-            tree[name] = TensorRef(storage, storage.dtype, 0, parts.dims, row_major(parts.dims))
+            tree[name] = TensorRef.all_of(storage, storage.dtype, parts.dims)
         else:
             with located(source.name, name):
                 tree[name] = parts.value()
