@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import zipfile
 
 import torch
 from safetensors.torch import save_file
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 import aiocontainer as ac
 
 from . import distributed, models
-from .harness import compare, header, measure
+from .harness import compare, far, header, measure
 from .rows import ROWS
 
 FOOTPRINTS = [
@@ -27,10 +28,19 @@ def write_inputs(folder, names):
         if not (folder / f"{name}.fingerprint").exists():
             state = models.build(name).state_dict()
             torch.save(state, folder / f"{name}.pt")
-            save_file(state, folder / f"{name}.safetensors")
+            save_file({key: tensor.contiguous() for key, tensor in state.items()}, folder / f"{name}.safetensors")
             ac.blocking.save(state, folder / name, max_shard_size=models.nbytes(name) * 10 // 77)
-            (folder / f"{name}.fingerprint").write_text(str(models.fingerprint(state)))
+            columns = {key: tensor[models.columns_of(tensor.shape)] for key, tensor in state.items()}
+            (folder / f"{name}.fingerprint").write_text(f"{models.fingerprint(state)} {models.fingerprint(columns)}")
     os.sync()
+
+
+def write_deflated(folder, name):
+    """As a ZIP tool would pack it again."""
+    if not (path := folder / f"{name}.deflated.pt").exists():
+        with zipfile.ZipFile(folder / f"{name}.pt") as stored, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as out:
+            for record in stored.namelist():
+                out.writestr(record, stored.read(record))
 
 
 def write_distributed_inputs(folder, row):
@@ -60,8 +70,10 @@ def run(name, rounds, folder, environment):
     row = ROWS[name]
     write_distributed_inputs(folder, row)
     write_inputs(folder, ["tiny", row.model])
+    for model in ("tiny", row.model) if name == "deflated" else ():
+        write_deflated(folder, model)
 
     def trial(contender):
-        return measure(environment, "-m", "benchmarks.trial", name, contender)[0]
+        return measure(far(environment) if row.far else environment, "-m", "benchmarks.trial", name, contender)[0]
 
     return compare(row.title, row.contenders, rounds, models.nbytes(row.model) / 1e9, "GB/s", trial)

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from .models import columns_of
+
 
 def _key(url):
     return url.removeprefix("s3://bucket/")
@@ -90,6 +92,42 @@ def runai_load(device="cpu"):
     return load
 
 
+def ours_columns():
+    """`load_into` is given new memory, which the peers allocate too."""
+    import aiocontainer as ac
+
+    def targets(checkpoint):
+        slices = {key: columns_of(info.shape) for key, info in checkpoint.tensors.items()}
+        shapes = {key: (*info.shape[:-1], info.shape[-1] // 4) for key, info in checkpoint.tensors.items()}
+        return {key: torch.empty(shape) for key, shape in shapes.items()}, slices
+
+    def load(path):
+        with ac.blocking.open_checkpoint(path) as checkpoint:
+            state, slices = targets(checkpoint)
+            checkpoint.load_into(state, slices=slices)
+        return state
+
+    return load
+
+
+def torch_columns():
+    def load(path):
+        return {key: each[columns_of(each.shape)].clone() for key, each in torch.load(path, mmap=True).items()}
+
+    return load
+
+
+def safetensors_columns():
+    from safetensors import safe_open
+
+    def load(path):
+        with safe_open(path, "pt") as file:
+            parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {key: part[columns_of(part.get_shape())].clone() for key, part in parts.items()}
+
+    return load
+
+
 def fastsafetensors_load(device):
     from fastsafetensors import fastsafe_open
 
@@ -157,7 +195,10 @@ def local_save(library, sync=False):
     from safetensors.torch import save_file
 
     def save(state, path):
-        (torch.save if library == "torch" else save_file)(state, path)
+        if library == "torch":
+            torch.save(state, path)
+        else:
+            save_file({key: tensor.contiguous() for key, tensor in state.items()}, path)
         if sync:
             _fsync(path)
 

@@ -13,25 +13,38 @@ ROOT = Path(__file__).parents[1]
 
 
 @contextmanager
-def slow_link(folder):
-    """Yields the environment in which every client talks to it, and to nothing else."""
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.slow_link", folder], stdout=subprocess.PIPE) as server:
+def _endpoint(folder, latency):
+    command = [sys.executable, "-m", "benchmarks.slow_link", folder, str(latency)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
-            yield {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "PYTHONDONT"))} | {
-                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{int(server.stdout.readline())}",
-                "AWS_ACCESS_KEY_ID": "bench",
-                "AWS_SECRET_ACCESS_KEY": "benchsecret",
-                "AWS_REGION": "us-east-1",
-                "AWS_DEFAULT_REGION": "us-east-1",
-                "AWS_CONFIG_FILE": os.devnull,
-                "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-                "AWS_EC2_METADATA_DISABLED": "true",
-                "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
-                "BENCH_DATA": str(folder),
-                "XDG_CACHE_HOME": str(folder / "cache"),
-            }
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}"
         finally:
             server.kill()
+
+
+@contextmanager
+def slow_link(folder):
+    """Yields the environment in which every client talks to it, and to nothing else."""
+    with _endpoint(folder, 0.030) as usual, _endpoint(folder, 0.150) as distant:
+        yield {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "PYTHONDONT"))} | {
+            "AWS_ENDPOINT_URL": usual,
+            "AWS_ACCESS_KEY_ID": "bench",
+            "AWS_SECRET_ACCESS_KEY": "benchsecret",
+            "AWS_REGION": "us-east-1",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
+            "BENCH_DATA": str(folder),
+            "BENCH_FAR": distant,
+            "XDG_CACHE_HOME": str(folder / "cache"),
+        }
+
+
+def far(environment):
+    """With 150 ms for each request."""
+    return environment | {"AWS_ENDPOINT_URL": environment["BENCH_FAR"]}
 
 
 def measure(environment, *arguments, python=sys.executable):
@@ -85,6 +98,11 @@ def cache(path):
     with open(path, "rb", buffering=0) as file:
         while file.read(1 << 20):
             pass
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def memory(field):

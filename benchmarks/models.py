@@ -20,6 +20,8 @@ SHAPES = {
     "medium": _transformer(384, 6, 30522),
     "large": _transformer(1024, 24, 50257),  # GPT-2 medium: 1.42 GB
     "gpu": _transformer(1600, 30, 50257),  # 4.0 GB
+    "huge": [(24_000, 31_250)],  # 3.0 GB
+    "transposed": _transformer(1024, 8, 50257),  # 0.6 GB, its matrices in column order
     "many": [(1024,)] * 20_000,
     "most": [(16,)] * 100_000,
 }
@@ -38,6 +40,8 @@ def build(name, *, blank=False):
         if not blank:
             for part in weights.view(-1).split(len(pool)):
                 torch.add(pool[: len(part)], index, out=part)
+        if name == "transposed" and not blank and len(shape) == 2:
+            weights = weights.t().contiguous().t()
         module.register_parameter(f"weight_{index}", torch.nn.Parameter(_spread(weights)))
     return module
 
@@ -53,6 +57,11 @@ def _spread(tensor):
 @functools.cache
 def _mesh():
     return dist.init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def columns_of(shape):
+    """What one of four tensor-parallel ranks takes."""
+    return ..., slice(shape[-1] // 4, shape[-1] // 2)
 
 
 def fingerprint(state):

@@ -10,13 +10,17 @@ from . import distributed as d
 @dataclass
 class Row:
     title: str
-    #: load, load_into, save or pause
+    #: load, load_into, columns, save or pause
     action: str
     model: str
     #: name: (factory, suffix of its file)
     contenders: dict
     remote: bool = False
+    #: With 150 ms for each request.
+    far: bool = False
     cold: bool = False
+    #: Where a model that is saved lives.
+    device: str = "cpu"
     #: The main rows run by default; the others when they are named.
     main: bool = True
     #: For torch.distributed.checkpoint: how many processes share the model.
@@ -116,6 +120,37 @@ ROWS = {
             ("remote-save", "Upload over the slow link", "save", _ours("save") | REMOTE_SAVES, True),
         ]
     },
+    "huge-load": Row("Local restore of one 3 GB tensor", "load", "huge", LOCAL_LOADS),
+    "huge-save": Row("Local save of one 3 GB tensor, nobody syncing", "save", "huge", _saves(False)),
+    "transposed-into": Row("Transposed tensors into a model", "load_into", "transposed", INTO),
+    "transposed-save": Row(
+        "Transposed tensors to safetensors, nobody syncing",
+        "save",
+        "transposed",
+        _ours("save", ST, durable=False) | {"safetensors": (with_(c.local_save, "safetensors"), ST)},
+    ),
+    "columns": Row(
+        "A quarter of every tensor's columns",
+        "columns",
+        "large",
+        {
+            "aiocontainer, safetensors": (c.ours_columns, ST),
+            "aiocontainer": (c.ours_columns, ".pt"),
+            "torch.load mmap": (c.torch_columns, ".pt"),
+            "safetensors": (c.safetensors_columns, ST),
+        },
+    ),
+    "deflated": Row(
+        "Local restore of a deflated archive",
+        "load",
+        "medium",
+        _ours("load", ".deflated.pt", framework="torch") | {"torch.load": (c.torch_load, ".deflated.pt")},
+    ),
+    "far-load": Row("Restore over a 150 ms link", "load", "large", LOAD | RUNAI | REMOTE_LOADS, remote=True, far=True),
+    "far-save": Row("Upload over a 150 ms link", "save", "large", _ours("save") | REMOTE_SAVES, remote=True, far=True),
+    "gpu-save": Row(
+        "4 GB from a GPU to a file, nobody syncing", "save", "gpu", _saves(False), device="cuda", main=False
+    ),
     "gpu": Row(
         "4 GB from the page cache to a GPU",
         "load",

@@ -1,4 +1,4 @@
-"""A loopback S3 endpoint that adds 30 ms to each request and allows 100 MB/s on each connection.
+"""A loopback S3 endpoint that adds a delay to each request and allows 100 MB/s on each connection.
 
 It shares the cores with the client, so it does as little as it can: it serves a folder with sendfile, and it
 counts and drops what is uploaded. Like S3, it echoes the checksums that it is sent. Copies and deletes, with which
@@ -15,7 +15,6 @@ from collections import defaultdict
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-LATENCY = 0.030
 RATE = 100e6
 STEP = 1 << 20
 MODIFIED = "Mon, 01 Jan 2024 00:00:00 GMT"
@@ -88,7 +87,7 @@ class Handler(socketserver.BaseRequestHandler):
             self.request.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         self.due = time.monotonic()
         size, trailers = self.drop_body(headers)
-        time.sleep(LATENCY)
+        time.sleep(self.server.latency)
         echo = {name: value for name, value in (headers | trailers).items() if name.startswith("x-amz-checksum-")}
         if source := headers.get("x-amz-copy-source"):
             uploaded[key] = uploaded[unquote(source).partition("bucket/")[2]]
@@ -151,6 +150,6 @@ class Server(socketserver.ThreadingTCPServer):
 
 if __name__ == "__main__":
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.root = Path(sys.argv[1])
+        server.root, server.latency = Path(sys.argv[1]), float(sys.argv[2])
         print(server.server_address[1], flush=True)
         server.serve_forever()

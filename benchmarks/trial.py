@@ -13,15 +13,10 @@ import numpy as np
 import torch
 
 from . import distributed, models
-from .harness import cache, wake_memory
+from .harness import cache, evict, wake_memory
 from .rows import ROWS
 
 DATA = Path(os.environ["BENCH_DATA"])
-
-
-def evict(path):
-    with open(path, "rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def timed(model, function, *args):
@@ -51,7 +46,7 @@ def saved_size(row, name):
 def run(row, function, model, suffix, out):
     root = "s3://bucket/" if row.remote else f"{DATA}/"
     if row.action in ("save", "pause"):
-        state, name = models.build(model).state_dict(), f"{out}{suffix}"
+        state, name = models.build(model).to(row.device).state_dict(), f"{out}{suffix}"
         if row.action == "pause":  # the second save is the one that counts
             function(state, f"{root}{out}-first{suffix}").result()
         seconds, pending = timed(model, function, state, root + name)
@@ -64,7 +59,7 @@ def run(row, function, model, suffix, out):
         (evict if row.cold else cache)(path)
     seconds, state = timed(model, function, f"{root}{model}{suffix}", *target)
     if not isinstance(state, np.ndarray):  # the bare read parses nothing
-        expected = int((DATA / f"{model}.fingerprint").read_text())
+        expected = int((DATA / f"{model}.fingerprint").read_text().split()[row.action == "columns"])
         assert models.fingerprint(target[0].state_dict() if target else state) == expected
     return seconds
 

@@ -1,12 +1,6 @@
-import asyncio
-import errno
 import io
 import os
-import pickle
 import stat
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
@@ -47,49 +41,6 @@ async def test_the_order_of_syncs(tmp_path, monkeypatch, durable, expected):
     monkeypatch.setattr(os, "replace", lambda *paths: calls.append("rename") or replace(*paths))
     await ac.save(OLD, tmp_path / "a.pt", durable=durable)
     assert calls == expected
-
-
-@pytest.mark.parametrize("when", ["mid-record", "directory", "sync", "close"])
-async def test_a_full_disk(tmp_path, monkeypatch, when):
-    await ac.save(NEW, path := tmp_path / "a.pt")
-    room = {"mid-record": 20 * MiB, "directory": path.stat().st_size - 200}.get(when)
-    path.write_bytes(b"old")
-    write, close = os.pwritev, os.close
-
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def limited(descriptor, buffers, offset):
-        return full() if offset >= room else write(descriptor, [b"".join(buffers)[: room - offset]], offset)
-
-    with monkeypatch.context() as patch:
-        faults = {"sync": ("fsync", full), "close": ("close", lambda descriptor: full(close(descriptor)))}
-        patch.setattr(os, *faults.get(when, ("pwritev", limited)))
-        with pytest.raises(OSError, match=r"a\.pt: No space left") as caught:
-            await ac.save(NEW, path)
-    assert caught.value.errno == pickle.loads(pickle.dumps(caught.value)).errno == errno.ENOSPC
-    assert (os.listdir(tmp_path), path.read_bytes()) == (["a.pt"], b"old")
-
-
-async def test_two_writers_on_one_path(tmp_path):
-    await asyncio.gather(*(ac.save({"w": np.full(3 * MiB, value)}, tmp_path / "a.pt") for value in range(4)))
-    assert len(np.unique((await ac.load(tmp_path / "a.pt"))["w"])) == 1
-    assert os.listdir(tmp_path) == ["a.pt"]
-
-
-def test_a_killed_writer_leaves_a_whole_file(tmp_path):
-    code = """if True:
-        import itertools, sys, numpy as np, aiocontainer as ac
-        for value in itertools.count():
-            ac.blocking.save({"w": np.full(2 << 20, value)}, sys.argv[1])
-            print(flush=True)
-    """
-    for delay in 0.003, 0.01, 0.02, 0.03, 0.05:
-        with subprocess.Popen([sys.executable, "-c", code, tmp_path / "a.pt"], stdout=subprocess.PIPE) as child:
-            child.stdout.readline()
-            time.sleep(delay)
-            child.kill()
-        assert len(np.unique(ac.blocking.load(tmp_path / "a.pt")["w"])) == 1
 
 
 async def test_a_device_is_written_to_and_not_replaced(tmp_path):

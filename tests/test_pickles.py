@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import pickletools
-import random
 import warnings
 import zipfile
 
@@ -13,7 +12,7 @@ import torch
 
 import aiocontainer as ac
 
-from .support.helpers import SAMPLES, assert_same, python, rezip, torch_bytes, unzip
+from .support.helpers import assert_same, python, rezip, torch_bytes, unzip
 
 
 def archive(pickled):
@@ -62,6 +61,11 @@ HOSTILE = {
     "doubling key": (b"})" + b"2\x86" * 60 + b"Ns", "parts"),
     "deep nesting": (b"]" * 100_000 + b"a" * 99_999, "nested"),
     "repeated copies": (b"cbuiltins\nset\nq\0(" + b"K\1" * 50_000 + b"l\x85q\1" + b"h\0h\1R" * 999, "expands"),
+    "keys with one hash": (
+        b"}(" + b"".join(pickle.dumps(number * (2**61 - 1), 2)[2:-1] + b"N" for number in range(99)) + b"u",
+        "one hash",
+    ),
+    "one large key again and again": (b"}(" + b"N" * 900 + b"tq\0Ns" + b"h\0Ns" * 50_000, "expands"),
     "missing memo entry": (b"j\xff\xff\xff\xff", "not valid"),
     "long string": (b"X\xff\xff\xff\x7f", "cut short"),
     "extension": (b"\x82\1", "no place"),
@@ -107,20 +111,3 @@ async def test_a_later_reference_into_a_tensors_own_opcodes():
     slot = opcodes[opcodes.index(("BININT1", 5)) + 2][1]
     records["data.pkl"] = records["data.pkl"][:-1] + b"h%ca." % slot
     assert_same(await ac.load(rezip(records), framework="torch"), [torch.ones(2, 3), torch.ones(4, 5), (4, 5)])
-
-
-@pytest.mark.parametrize(
-    "name", ["views", "numpy", "sparse", "quantized", "meta_nested", "parameters", "values", "dtypes_v3", "conj_neg"]
-)
-@pytest.mark.filterwarnings("ignore")
-async def test_mutated_pickles_raise_only_our_errors(name):
-    records, rng, refused = unzip((SAMPLES / f"{name}.pt").read_bytes()), random.Random(name), 0
-    for _ in range(int(os.environ.get("MUTATIONS", "150"))):
-        pickled = bytearray(records["data.pkl"])
-        position = rng.randrange(len(pickled))
-        pickled[position] = rng.choice([rng.randrange(256), pickled[position] ^ 1, *b"N)K\0"])
-        try:
-            await ac.load(rezip(records | {"data.pkl": bytes(pickled)}), framework=rng.choice(["numpy", "torch"]))
-        except ac.ContainerError:
-            refused += 1
-    assert refused

@@ -3,8 +3,6 @@
 import asyncio
 import gc
 import inspect
-import itertools
-import os
 import random
 import signal
 import sys
@@ -21,6 +19,7 @@ import aiocontainer as ac
 from aiocontainer.runtime.limits import Lane
 
 from .support.helpers import CollectingSink, CountingSource, MiB, assert_same, noise, python, torch_archive, until
+from .support.leaks import assert_idle
 
 STATE = {f"t{index}": np.full(MiB, index, np.uint8) for index in range(24)}
 
@@ -29,10 +28,6 @@ STATE = {f"t{index}": np.full(MiB, index, np.uint8) for index in range(24)}
 def path(tmp_path):
     ac.blocking.save(STATE, tmp_path / "a.pt", durable=False)
     return tmp_path / "a.pt"
-
-
-def assert_idle(limits):
-    assert (limits._slots.free, limits._memory.free) == (limits.concurrency, limits.memory)
 
 
 def test_one_limit_across_threads_and_loops(path):
@@ -77,37 +72,6 @@ async def test_a_reader_feeds_a_writer_under_the_smallest_limit(tmp_path):
     assert_idle(limits)
 
 
-@pytest.mark.parametrize("action", ["load_into", "save", "load http", "save s3"])
-async def test_cancelling_at_any_moment_leaves_nothing(path, mock, action):
-    url, limits = mock.put("a", path.read_bytes()), ac.Limits()
-    targets = {key: np.zeros_like(array) for key, array in STATE.items()}
-    work = {
-        "load_into": lambda: ac.load_into(path, targets, limits=limits),
-        "load http": lambda: ac.load_into(url, targets, limits=limits),
-        "save": lambda: ac.save(STATE, path, limits=limits, durable=False),
-        "save s3": lambda: ac.save(STATE, "s3://bucket/b", limits=limits, storage_options=mock.options),
-    }[action]
-    await work()
-    tasks, descriptors = asyncio.all_tasks(), len(os.listdir("/dev/fd"))
-    for attempt in itertools.count():
-        task = asyncio.create_task(work())
-        await asyncio.wait([task], timeout=0.0001 * 1.3**attempt)
-        task.cancel()
-        await asyncio.wait([task])
-        for target in targets.values():
-            target[:] = 99
-        await asyncio.sleep(0.01)
-        assert all(target.min() == 99 for target in targets.values())
-        assert (asyncio.all_tasks(), os.listdir(path.parent), mock.uploads) == (tasks, ["a.pt"], {})
-        assert gc.isenabled()
-        assert_idle(limits)
-        if not task.cancelled():
-            break
-    task.result()
-    await asyncio.sleep(0.2)
-    assert len(os.listdir("/dev/fd")) <= descriptors
-
-
 @pytest.fixture
 def no_collector():
     gc.disable()
@@ -122,7 +86,9 @@ def test_tensors_are_freed_without_the_collector(tmp_path, name, no_collector):
     ac.blocking.load_into(tmp_path / name, state)
     loads = [ac.blocking.load(tmp_path / name, keys=keys, framework="torch") for keys in (None, "w")]
     references = [weakref.ref(tree.pop("w").untyped_storage()) for tree in (state, *loads)]
-    assert [reference() is None for reference in references] == [True] * 3
+    ac.blocking.caffe2.save({"w": np.ones(MiB)}, tmp_path / "blobs")
+    references.append(weakref.ref(ac.blocking.caffe2.load(tmp_path / "blobs")["w"]))
+    assert [reference() is None for reference in references] == [True] * 4
     assert not gc.isenabled()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,16 +15,14 @@ from ..runtime.limits import Limits, MiB
 from ..runtime.progress import Progress, ProgressCallback
 from ..runtime.tasks import in_thread
 from ..storage.store import SourceLike
-from ..transfer.identify import HEAD, describe, starts_minidb
 from ..transfer.input import Input
 from ..transfer.session import Session
-from ..transfer.windows import Windows
 from . import wire
 from .assembly import Assembly, TensorParts
 from .blob import Blob
 from .filling import Fill, fill_from_file, fill_from_memory
 from .framing import at_entry
-from .minidb import walk
+from .minidb import scan
 from .options import Naming, name_list
 from .stores import ReadableStore, name_of, read_batches
 from .tensor import Tensor
@@ -96,17 +95,7 @@ class _Messages:
 
 async def index(source: Input, assembly: Assembly) -> None:
     """Add a file's entries to `assembly`, and check that they make whole blobs."""
-    await in_thread(wire.classes)
-    try:
-        async with aclosing(walk(Windows(source), assembly.add_entry)) as batches:
-            async for _ in batches:
-                pass
-    except FormatError as error:
-        if error.offset == 0:
-            head = bytes(await source.read(0, min(HEAD, source.size)))
-            if not starts_minidb(head) and (kind := describe(head)):
-                raise FormatError(f"this is not a minidb file: it is {kind}", source=source.name) from None
-        raise
+    await scan(source, assembly.add_entry)
     with located(source.name):
         await in_thread(assembly.check)
 
@@ -115,6 +104,7 @@ class _Loading:
     def __init__(self, naming: Naming, wanted: list[str] | None, into: Mapping[str, Any]) -> None:
         self._naming, self._into = naming, into
         self._wanted = None if wanted is None else dict.fromkeys(wanted)
+        self._name_for = partial(_name_for, naming, self._wanted)  # a method would hold the tensors in a cycle
         self._origins: list[tuple[str, Assembly, Input | None]] = []
         self._found_in: dict[str, str] = {}
         #: Of the numeric tensors.
@@ -165,10 +155,6 @@ class _Loading:
         progress.finish()
         return await in_thread(self._results)
 
-    def _name_for(self, stored: str) -> str | None:
-        name = self._naming(stored)
-        return name if self._wanted is None or name in self._wanted else None
-
     def _add(self, label: str, assembly: Assembly, source: Input | None) -> None:
         if twice := assembly.blobs.keys() & self._found_in.keys():
             raise FormatError(f"the blob is also in {self._found_in[min(twice)]}", source=label, record=min(twice))
@@ -217,6 +203,11 @@ class _Loading:
             target.reset(value)
             return target
         return value
+
+
+def _name_for(naming: Naming, wanted: Mapping[str, None] | None, stored: str) -> str | None:
+    name = naming(stored)
+    return name if wanted is None or name in wanted else None
 
 
 def _has_shown_enough(parts: TensorParts) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from ..errors import UsageError
+from ..errors import FormatError, UsageError
 from ..runtime.buffers import Buffer, scratch
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import Limits, MiB
@@ -17,9 +17,11 @@ from ..storage.base import ForwardSource, Probe, WriteMode
 from ..storage.store import Destination, SourceLike
 from ..transfer.appender import Appender, byte_views, listed
 from ..transfer.handle import Handle
+from ..transfer.identify import HEAD, describe, starts_minidb
 from ..transfer.input import Input
 from ..transfer.plan import Span
 from ..transfer.windows import Batched, Stream, Walker, Windows
+from . import wire
 from .datasets import decode_tensors
 from .framing import EntryInfo, Read, at_entry, header, parse_entry
 
@@ -32,10 +34,24 @@ def walk(walker: Walker, take: Callable[[EntryInfo, Read], T], *, heavy: bool = 
     """`take` of each entry, in batches. If it reads what has not been fetched, it is run again once that is there."""
 
     def step(offset: int) -> tuple[T, int]:
-        entry = parse_entry(walker.view, offset, walker.size)
-        return take(entry, walker.view), entry.value_offset + entry.size
+        try:
+            entry = parse_entry(walker.view, offset, walker.size)
+            return take(entry, walker.view), entry.value_offset + entry.size
+        except FormatError:
+            head = b"" if offset else bytes(walker.view(0, min(HEAD, walker.size)))
+            if not starts_minidb(head) and (kind := describe(head)):
+                raise FormatError(f"this is not a minidb file: it is {kind}") from None
+            raise
 
     return walker.walk(step, heavy=heavy)
+
+
+async def scan(source: Input, take: Callable[[EntryInfo, Read], None]) -> None:
+    """Show each entry to `take`, which may parse messages, passing over the values that it does not read."""
+    await in_thread(wire.classes)
+    async with aclosing(walk(Windows(source), take)) as batches:
+        async for _ in batches:
+            pass
 
 
 def _pair(entry: EntryInfo, read: Read) -> tuple[str, bytes]:

@@ -1,16 +1,14 @@
 """Finds what is whole in a cut or damaged minidb file."""
 
-from contextlib import aclosing
+from contextlib import suppress
 
 from ..errors import FormatError
 from ..runtime.tasks import in_thread
 from ..transfer.input import Input
-from ..transfer.windows import Windows
-from . import wire
 from .assembly import Assembly
 from .chunks import SEPARATOR
 from .framing import EntryInfo, Read
-from .minidb import walk
+from .minidb import scan
 
 
 def blob_of(key: str) -> str:
@@ -34,12 +32,7 @@ async def unsound_blobs(source: Input) -> dict[str, FormatError]:
             except FormatError as error:
                 errors.setdefault(name, error)
 
-    await in_thread(wire.classes)
-    try:
-        async with aclosing(walk(Windows(source), add)) as batches:
-            async for _ in batches:
-                pass
-    except FormatError:
-        pass  # copying the entries comes to the same place, and reports it
+    with suppress(FormatError):  # copying the entries comes to the same place, and reports it
+        await scan(source, add)
     await in_thread(check)
     return {name: FormatError(error.reason, record=name) for name, error in errors.items()}

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import concurrent.futures
+import ctypes
 import logging
 import os
 import threading
@@ -88,6 +89,10 @@ def _forget_parents_saves() -> None:
 def _report_unseen() -> None:
     for error in _queue.unseen.values():
         _log.error("exiting after a background save that failed", exc_info=error)
+    if _queue.unseen:
+        # An exit handler in Python cannot set the status. This one in libc does, once Python has cleaned up.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 os.register_at_fork(after_in_child=_forget_parents_saves)

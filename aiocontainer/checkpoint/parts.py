@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from ..archive.layout import Entry
 from ..archive.salvage import damaged_records
 from ..arrays.strided import slabs
-from ..errors import ChecksumError, FormatError, located
+from ..errors import ChecksumError, FormatError, LimitError, located
 from ..runtime.buffers import byte_view, keep_freed_memory
 from ..runtime.checksums import crc32_share
 from ..runtime.collector import build_in_thread
-from ..runtime.limits import Lane, MiB
+from ..runtime.limits import GiB, Lane, MiB
 from ..runtime.progress import Progress, ProgressCallback
 from ..runtime.tasks import in_thread
 from ..transfer.ahead import Job, ReadAhead
@@ -27,6 +27,7 @@ from .reader import Checkpoint
 from .reads import Reads
 
 _SLAB = 16 * MiB
+_LARGEST_BROADCAST = 4 * GiB
 _MOST_IN_A_BATCH = 2048
 
 
@@ -58,6 +59,9 @@ class PartReader(Checkpoint):
         return len(self._catalog.keys_on(lambda storage: storage.file is not None))
 
     def wanted(self, ref: TensorRef) -> Wanted:
+        if ref.nbytes > max(_LARGEST_BROADCAST, ref.storage.nbytes):
+            reason = f"a broadcast tensor expands to {ref.nbytes} bytes; the limit is {_LARGEST_BROADCAST}"
+            raise LimitError(reason, source=self.name, record=ref.storage.key)
         # Each slab of a transposed or deflated tensor costs a pass over all of it, so those get few.
         costly = not ref.contiguous or (type(ref.storage.place) is Entry and ref.storage.place.method)
         return Wanted(ref, max(self._slab, self._session.limits.memory // 2 if costly else 0) // ref.dtype.size)

@@ -1,7 +1,7 @@
 """Writes checkpoints, all or nothing."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
@@ -48,6 +48,13 @@ async def save(state: Any, dest: Destination, **options: Unpack[SaveOptions]) ->
         await saving.write(await build_in_thread(saving.draft, state))
 
 
+def report_strays(folder: str, names: Collection[str]) -> None:
+    """They are not removed, since they may be those of a save that is still running."""
+    if names:
+        message = "%r has %d data files that belong to no checkpoint, such as %r; if their save was killed, delete them"
+        _log.warning(message, display_name(folder), len(names), min(names))
+
+
 class Saving:
     """One save in two steps, between which a background save takes its copy."""
 
@@ -83,7 +90,10 @@ class Saving:
         folder = parent(index) or "./"
         store = await self.session.stores.of(index)
         await store.make_folder(folder)
-        replaced = await self._files_to_replace(index, await store.list(folder))
+        present = await store.list(folder)
+        replaced = await self._files_to_replace(index, present)
+        single = base_name(index).removesuffix(".index.json")
+        report_strays(folder, {name for name in present if shards.is_shard_of(single, name)} - replaced)
         try:
             jobs = (self._write_file(location, draft, progress) for location, draft in drafts.shards.items())
             await gather(jobs, _SHARDS_AT_ONCE)

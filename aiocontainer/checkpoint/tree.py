@@ -32,8 +32,8 @@ def bounded_depth() -> Iterator[None]:
         raise LimitError("the tree is nested hundreds of levels deep") from None
 
 
-def hashable(key: Any) -> Any:
-    """Return `key` if hashing it is quick and safe. A nested tuple can take for ever, or overflow the C stack."""
+def key_size(key: Any) -> int:
+    """How many parts it has, if hashing it is safe. A nested tuple can take for ever, or overflow the C stack."""
     pending, seen = [key], 0
     while pending:
         part, seen = pending.pop(), seen + 1
@@ -41,12 +41,13 @@ def hashable(key: Any) -> Any:
             pending += part if len(part) <= _MAX_KEY_PARTS else [None] * _MAX_KEY_PARTS
         if seen + len(pending) > _MAX_KEY_PARTS or (type(part) is int and part.bit_length() > _MAX_KEY_BITS):
             raise LimitError(f"a dict key or set member has over {_MAX_KEY_PARTS} parts or {_MAX_KEY_BITS} bits")
-    return key
+    return seen
 
 
 def checked_key(key: Any) -> Any:
+    key_size(key)
     try:
-        hash(hashable(key))
+        hash(key)
     except TypeError as error:
         raise FormatError(f"a dict key or set member cannot be one ({error})") from None
     return key
@@ -90,11 +91,13 @@ def walk(tree: Any, *, scalars: bool = False) -> list[tuple[str, Any]]:
         prefix, node, pairs, again = path[-1]
         named = scalars or not isinstance(node, _SEQUENCES)
         for name, child in pairs:
-            allowance += -1 if again else _REVISITS_PER_NODE
+            allowance += (-1 if again else _REVISITS_PER_NODE) - (len(prefix) >> 6)  # each child's key repeats it
             kind = type(child)
             key = join(prefix, name) if named or kind not in SCALARS else None
             if allowance < 0 or len(path) > _MAX_DEPTH or (key and len(key) > _MAX_KEY_LENGTH):
-                raise LimitError("the tree is nested too deeply, or reaches its shared parts in too many ways")
+                raise LimitError(
+                    "the tree is too deep, has too long keys, or reaches its shared parts in too many ways"
+                )
             if key is None:
                 continue
             found.append((key, child))
@@ -256,7 +259,7 @@ class Rebuilder:
 
     def _array(self, node: np.ndarray[Any, Any]) -> Any:
         result = self.built[id(node)] = node.copy(order="K")
-        if node.dtype.hasobject:
+        if node.dtype.hasobject and node.size:  # the other axes of an empty one may be huge
             for index in np.ndindex(node.shape):
                 result[index] = self.visit(node[index])
         return result

@@ -37,10 +37,11 @@ class Sink(Protocol):
 
 
 class Probe(NamedTuple):
-    """What to fetch with the request that opens a remote file."""
+    """What to fetch with the request that opens a remote file, and whether a local one must spare descriptors."""
 
     head_first: bool = False
     size: int = 256 * KiB
+    one_of_many: bool = False
 
 
 TAIL = Probe()

@@ -4,8 +4,8 @@ import ctypes
 import errno
 import fcntl
 import functools
+import io
 import os
-import secrets
 import stat
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from typing import IO
 from ..errors import SourceChangedError, os_errors
 from ..runtime.limits import MiB
 from ..runtime.tasks import in_thread
+from . import partials
 from .base import LocalSource, PartSink, WriteMode
 
 _MAX_BUFFERS_PER_CALL = 1024
@@ -62,6 +63,25 @@ class FileSource(LocalSource):
             await in_thread(self._file.close)  # frees the blocks of a spooled or replaced file
 
 
+class ReopenedFile(LocalSource):
+    """A file that holds a descriptor only while it is read, for a job with more files than a process may have open."""
+
+    def __init__(self, path: str) -> None:
+        self.name, self._path = path, os.path.abspath(path)
+        with io.FileIO(path) as file:
+            source = FileSource(file, path)
+            self.size, self.version = source.size, source.version
+
+    def read_at(self, offset: int, out: memoryview) -> None:
+        with os_errors(self.name), io.FileIO(self._path) as file:
+            source = FileSource(file, self.name)
+            source.version = self.version
+            try:
+                source.read_at(offset, out)
+            finally:
+                source.check_unchanged()
+
+
 class FileSink(PartSink):
     """Writes a temporary file beside `path` and renames it. Construct it off the loop."""
 
@@ -71,14 +91,12 @@ class FileSink(PartSink):
     def __init__(self, path: str, mode: WriteMode) -> None:
         self.name, self._mode = path, mode
         self._path = os.path.realpath(path)  # replace a symlink's target, not the link
-        folder, base = os.path.split(self._path)
-        self._temporary = os.path.join(folder, f".{base[:48]}.{secrets.token_hex(6)}.partial")
         self._descriptor = -1
         with os_errors(path):
             replaced = self._file_to_replace()
-            permissions = 0o600 if replaced else 0o666
-            self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions)
+            self._temporary, self._lock = partials.create(self._path, 0o600 if replaced else 0o666)
             try:
+                self._descriptor = os.dup(self._lock)  # closed before the rename, as that can report errors
                 if replaced:
                     self._inherit(replaced)
                 if mode.size_hint:
@@ -144,6 +162,7 @@ class FileSink(PartSink):
             else:
                 os.link(self._temporary, self._path)  # unlike a rename, fails if the name is taken
                 os.unlink(self._temporary)
+            self._unlock()
             if self._mode.durable:
                 _sync_folder(os.path.dirname(self._path))
 
@@ -152,9 +171,15 @@ class FileSink(PartSink):
         if descriptor >= 0:
             os.close(descriptor)
 
+    def _unlock(self) -> None:
+        lock, self._lock = self._lock, -1
+        with suppress(OSError):
+            os.close(lock)
+
     def _discard(self) -> None:
         with suppress(OSError):  # a delayed write error no longer matters
             self._close()
+        self._unlock()
         with os_errors(self._temporary), suppress(FileNotFoundError):
             os.unlink(self._temporary)
 

@@ -88,7 +88,7 @@ class HubStore(Store):
         commit = revision.name if _COMMIT.fullmatch(revision.name) else (await self._pin(revision, location)).commit
         copy = revision.cached("snapshots", commit, file)
         if await in_thread(os.path.isfile, copy):
-            source = await LocalStore().open(copy)
+            source = await LocalStore().open(copy, probe)
             source.name = location
             return source
         if (await self._pin(revision, location)).files is None:

@@ -9,8 +9,8 @@ from functools import partial
 
 from ..errors import os_errors
 from ..runtime.tasks import in_thread, open_in_thread
-from .base import TAIL, ForwardSource, PartSink, Probe, RangeSource, Store, WriteMode
-from .file import FileSink, FileSource
+from .base import TAIL, ForwardSource, LocalSource, PartSink, Probe, RangeSource, Store, WriteMode
+from .file import FileSink, FileSource, ReopenedFile
 from .objects import ForwardFile, file_object_sink
 
 
@@ -21,7 +21,7 @@ def _is_special(path: str) -> bool:
         return False
 
 
-async def _close(source: FileSource | None) -> None:
+async def _close(source: LocalSource | None) -> None:
     if source:
         await source.aclose()
 
@@ -36,8 +36,12 @@ class LocalStore(Store):
         return False
 
     async def open(self, location: str, probe: Probe = TAIL) -> RangeSource | ForwardSource:
-        def open_regular() -> FileSource | None:
-            return None if _is_special(location) else FileSource(io.FileIO(location), location, owned=True)
+        def open_regular() -> LocalSource | None:
+            if _is_special(location):
+                return None
+            return (
+                ReopenedFile(location) if probe.one_of_many else FileSource(io.FileIO(location), location, owned=True)
+            )
 
         with os_errors(location):
             if source := await open_in_thread(open_regular, _close):

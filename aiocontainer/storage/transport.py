@@ -189,6 +189,9 @@ class Transport:
         except aiohttp.ClientConnectorCertificateError as error:
             why = getattr(error.certificate_error, "verify_message", "not trusted")
             failure: Exception = StorageError(f"the TLS certificate was refused: {why}", source=name)
+        except aiohttp.ClientHttpProxyError as error:
+            kind = Transient if error.status in _RETRIED_STATUSES else functools.partial(AccessDeniedError, source=name)
+            failure = kind(f"the proxy answered {error.status}")
         except TimeoutError:
             failure = Transient(f"the server was silent for {self.options.idle_timeout:g} s")
         except aiohttp.ClientConnectorError as error:

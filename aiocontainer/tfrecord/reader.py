@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import ContainerError, FormatError, MissingRecordError, UsageError
+from ..errors import ContainerError, FormatError, LimitError, MissingRecordError, UsageError
 from ..runtime.limits import KiB, Limits, MiB
 from ..runtime.progress import ProgressCallback
 from ..runtime.tasks import in_thread, shielded
@@ -24,7 +24,7 @@ from ..transfer.sequential import Chunk, Sequential
 from . import index as indexes
 from . import layout
 from .compression import Compression
-from .layout import FOOTER, HEADER, Offsets
+from .layout import FOOTER, HEADER, OVERHEAD, Offsets
 from .scanner import LARGEST_RECORD, Block, Damage, Framer, Rules, Scanner
 from .stream import BlockStream, Cursor, is_compressed
 
@@ -159,6 +159,9 @@ class TFRecordReader(Handle):
 
     async def _read_group(self, cursor: Cursor, bounds: Offsets, numbers: Offsets) -> list[bytes]:
         places = layout.running_total(bounds[numbers + 1] - bounds[numbers])
+        if (largest := int(np.diff(places).max()) - OVERHEAD) > (most := self._strict.max_record_size):
+            reason = f"the index has a record of {largest} bytes, which is larger than max_record_size={most}"
+            raise LimitError(reason, source=cursor.source.name)
         data = np.empty(places[-1], np.uint8)
 
         def runs() -> list[tuple[int, memoryview]]:

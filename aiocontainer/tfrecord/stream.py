@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
-from ..errors import SourceChangedError
+from ..errors import SourceChangedError, TruncatedError
 from ..runtime.buffers import copy_bytes
 from ..runtime.limits import KiB, Lane, MiB
 from ..runtime.progress import ProgressCallback
@@ -147,11 +147,13 @@ class Cursor:
         async with self._turn:
             for offset, out in spans:
                 while out:
-                    block = await self._block_at(offset)
-                    if block and block.offset <= offset:
+                    if (block := await self._block_at(offset)) is None:
+                        reason = "the records end before this place; if there is an index, it is stale"
+                        raise TruncatedError(reason, source=self.source.name, offset=offset)
+                    if block.offset <= offset:
                         data = block.data[offset - block.offset :][: len(out)].data
                     else:
-                        data = memoryview(bytes(min(len(out), MiB, block.offset - offset if block else MiB)))
+                        data = memoryview(bytes(min(len(out), MiB, block.offset - offset)))
                     copy_bytes(out[: len(data)], data)
                     offset, out = offset + len(data), out[len(data) :]
 

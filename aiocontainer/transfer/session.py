@@ -13,12 +13,15 @@ from ..storage.store import Destination, SourceLike, Stores
 from .input import Input
 from .output import Output
 
+_MOST_HELD = 64
+
 
 class Session:
     def __init__(self, limits: Limits | None, storage_options: Mapping[str, Any] | None) -> None:
         self.limits = limits or Limits()
         self.stores = Stores(StorageOptions.parse(storage_options))
         self._inputs: list[Input] = []
+        self._opened = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -28,7 +31,9 @@ class Session:
 
     async def open(self, location: SourceLike, head_first: bool = False) -> Input:
         """Open a source for random access. It is closed with the session."""
-        self._inputs.append(await self.seekable(await self.open_as_it_is(location, Probe(head_first))))
+        self._opened += 1
+        probe = Probe(head_first, one_of_many=self._opened > _MOST_HELD)
+        self._inputs.append(await self.seekable(await self.open_as_it_is(location, probe)))
         return self._inputs[-1]
 
     async def open_as_it_is(self, location: SourceLike, probe: Probe, growing: bool = False) -> Input | ForwardSource:

@@ -91,10 +91,10 @@ def assert_same(actual, expected):
         assert actual == expected
 
 
-def python(code, *arguments, **options):
+def python(code, *arguments, timeout=200, **options):
     """Run code in a fresh interpreter, and insist that it succeeds."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr
     return done
 

@@ -6,6 +6,7 @@ import re
 import threading
 import uuid
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from urllib.parse import unquote
 from xml.sax.saxutils import escape
 
@@ -26,6 +27,8 @@ class Seen:
     def step(self):
         if self.method == "POST":
             return "create" if "uploads" in self.query else "complete"
+        if "uploads" in self.query:
+            return "uploads"
         return {"PUT": "part", "DELETE": "abort"}[self.method] if "uploadId" in self.query else self.method.lower()
 
 
@@ -132,8 +135,12 @@ class MockServer:
             return s3_error(412, "PreconditionFailed")
         match seen.step:
             case "create":
-                self.uploads[upload := uuid.uuid4().hex] = {"marks": marks}
+                self.uploads[upload := uuid.uuid4().hex] = {"marks": marks, "key": key, "began": datetime.now(UTC)}
                 return xml("InitiateMultipartUploadResult", headers=echo, UploadId=upload)
+            case "uploads":
+                row = "<Upload><Key>{}</Key><UploadId>{}</UploadId><Initiated>{:%FT%T.000Z}</Initiated></Upload>".format
+                rows = (row(escape(each["key"]), upload, each["began"]) for upload, each in self.uploads.items())
+                return web.Response(text=f"<ListMultipartUploadsResult>{''.join(rows)}</ListMultipartUploadsResult>")
             case "part":
                 self.uploads[upload][int(request.query["partNumber"])] = body
                 return web.Response(headers={"ETag": f'"{hashlib.md5(body).hexdigest()}"', **echo})

@@ -1,19 +1,22 @@
 """The coordinator's steps in a save: each rank has written a data file, and `.metadata` makes them a checkpoint."""
 
 import logging
+import re
 import secrets
 from collections.abc import Collection
+from contextlib import suppress
 
 from ...errors import ContainerError, ExistingFileError, FormatError, MissingFileError
 from ...runtime.progress import Progress
-from ...runtime.tasks import shielded
+from ...runtime.tasks import gather, shielded
 from ...storage.names import child, display_name
 from ..drafts import Drafts, SaveOptions
 from ..formats.base import Draft
-from ..save import Saving
+from ..save import Saving, report_strays
 from . import metadata
 
 _SUFFIX = ".distcp"
+_DATA_FILE = re.compile(r"__\d+_[0-9a-f]{12}\.distcp")
 
 _log = logging.getLogger("aiocontainer")
 
@@ -59,7 +62,16 @@ class FolderSaving(Saving):
                 _log.warning("the files of an earlier checkpoint, if there is one, will remain: %s", error)
                 previous = set()
             replaced = [child(self._folder, name) for name in previous.difference(names) if name.endswith(_SUFFIX)]
-            await shielded(self._commit_index(drafts, Progress(), replaced))
+            await shielded(
+                gather(
+                    [self._commit_index(drafts, Progress(), replaced), self._look_for_strays({*names, *previous})], 2
+                )
+            )
+
+    async def _look_for_strays(self, known: set[str]) -> None:
+        with suppress(ContainerError):  # a save does not need the right to list
+            present = await (await self.session.stores.of(self._folder)).list(self._folder)
+            report_strays(self._folder, set(filter(_DATA_FILE.fullmatch, present)) - known)
 
     async def _make_folder(self) -> None:
         await (await self.session.stores.of(self._folder)).make_folder(self._folder)

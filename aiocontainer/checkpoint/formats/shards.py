@@ -1,6 +1,7 @@
 """Sharded models, as transformers lays them out: a folder with data files and a JSON index of their tensors."""
 
 import json
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -73,7 +74,9 @@ def _parse_index(text: bytearray) -> tuple[dict[str, str], dict[str, Any]]:
     for key, name in files.items():
         if not is_within_folder(name):
             raise FormatError(f"the index puts {key!r} in {name!r}, which is not a file within its folder")
-    return files, metadata if isinstance(metadata, dict) else {}
+    # Under many spellings of its name, one file would be loaded many times.
+    plain = {name: posixpath.normpath(name) for name in set(files.values())}
+    return {key: plain[name] for key, name in files.items()}, metadata if isinstance(metadata, dict) else {}
 
 
 def is_within_folder(name: Any) -> bool:
@@ -121,6 +124,12 @@ def shard_names(single: str, count: int, token: str) -> list[str]:
     """`token` is unique to a save, so that it never touches the files of the one it replaces."""
     stem, _, suffix = single.rpartition(".")
     return [f"{stem}-{number:05}-of-{count:05}-{token}.{suffix}" for number in range(1, count + 1)]
+
+
+def is_shard_of(single: str, name: str) -> bool:
+    """Whether `shard_names` may have made this name."""
+    stem, _, suffix = map(re.escape, single.rpartition("."))
+    return bool(re.fullmatch(rf"{stem}-\d{{5,}}-of-\d{{5,}}-[0-9a-f]{{8}}\.{suffix}", name))
 
 
 def index_text(files: Mapping[str, str], total_size: int, metadata: Mapping[str, str] | None) -> bytes:

@@ -35,7 +35,7 @@ async def read(source: Input, head: bytes) -> Contents:
                     raise TruncatedError(f"this pre-1.6 checkpoint is cut short at {source.size} bytes") from None
                 if len(head) >= MAX_PICKLE:
                     raise LimitError(f"its pickles are longer than the limit of {MAX_PICKLE} bytes") from None
-            more = await source.read(len(head), min(source.size, 4 * len(head)) - len(head))
+            more = await source.read(len(head), min(source.size, 4 * len(head), MAX_PICKLE) - len(head))
             head = await in_thread(b"".join, (head, more))
 
 

@@ -1,5 +1,6 @@
 """What `torch.save` and `torch.jit.save` put in the ZIP container."""
 
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -110,6 +111,8 @@ async def read(archive: Archive, *, lacking_records: bool = False) -> Contents:
             reason = f"it inflates to more than {_MAX_PICKLE_INFLATION} times its size"
             raise LimitError(reason, source=name, record=entry.name)
     records = await archive.read_small({"data.pkl": MAX_PICKLE, "constants.pkl": MAX_PICKLE, "byteorder": 64})
+    if "byteorder" not in records:  # it may be there under a damaged name, which its own header would show
+        await archive.offsets_of([entry for entry in entries.values() if _one_off(entry.name, "byteorder")])
     order = bytes(records.get("byteorder", b"little"))
     if order not in (b"little", b"big"):
         raise FormatError(f"the byte order is {order!r}, not little or big", source=name, record="byteorder")
@@ -118,7 +121,7 @@ async def read(archive: Archive, *, lacking_records: bool = False) -> Contents:
     def unpickle(record: str, *folders: str) -> Any:
         found = Storages()
         with located(name, record):
-            tree = read_pickle(Machine(bytes(records.pop(record)), found))
+            tree = read_pickle(Machine(bytes(records.pop(record)), found, entries[record].stored_size))
         folder = next((each for each in folders if f"{each}/{next(iter(found.by_key), '')}" in entries), folders[0])
         for key, storage in found.by_key.items():
             entry = entries.get(f"{folder}/{key}")
@@ -138,6 +141,10 @@ async def read(archive: Archive, *, lacking_records: bool = False) -> Contents:
     if constants and type(tree) is Opaque and type(tree.state) is dict:
         tree.state["CONSTANTS"] = constants
     return Contents(name, "torchscript", tree, storages, archives=[archive])
+
+
+def _one_off(name: str, expected: str) -> bool:
+    return len(name) == len(expected) and sum(map(operator.ne, name, expected)) == 1
 
 
 def _mismatch(storage: StorageRef, entry: Entry | None, source: str, record: str) -> FormatError:

@@ -5,6 +5,7 @@ unpicklers cannot be made safe: a few bytes make them allocate gigabytes, hash f
 """
 
 import codecs
+import itertools
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 
 from ...errors import FormatError, LimitError, TruncatedError
 from ..nodes import Opaque, TensorRef
-from ..tree import hashable
+from ..tree import key_size
 from .shortcut import Shortcut
 from .storages import TENSOR_BUILDERS, Storages
 
@@ -21,6 +22,7 @@ _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _FACTORIES = {"list": list, "dict": dict, "set": set, "int": int, "long": int, "float": float}
 BUILTINS = ("builtins", "__builtin__")
 MAX_CONTAINERS = 16_000_000
+_MOST_COLLISIONS = 32
 
 
 def _text(data: bytes) -> str:
@@ -62,13 +64,17 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
 class Machine:
     """Reads pickles that lie back to back in `data`, from `position` on."""
 
-    def __init__(self, data: bytes, storages: Storages) -> None:
+    def __init__(self, data: bytes, storages: Storages, stored_size: int | None = None) -> None:
+        """`stored_size` is what `data` took in its file, if it was deflated. The work is held in proportion to that."""
         self.data, self.position, self._storages = data, 0, storages
         self.made_opaque = False
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
-        self._containers = 0
+        self._colliding: dict[int, set[Any]] = defaultdict(set)
+        paid_for = len(data) if stored_size is None else stored_size
+        self._most_opcodes, self._most_costly = (1 << 20) + 50 * paid_for, (1 << 17) + 8 * paid_for
+        self._containers_left = min(MAX_CONTAINERS, self._most_costly)
         self._allowance = 8 * len(data) + (1 << 20)
 
     def load(self) -> Any:
@@ -104,9 +110,9 @@ class Machine:
         shortcut = Shortcut(self._storages, memo, self._evaluate)
         # The opcodes of a tensor come first, by frequency and inline: this loop is most of a small-tensor load.
         data, at, stack, marks = self.data, self.position, self._stack, self._marks
-        push, pop = stack.append, stack.pop
+        push, pop, rare_left = stack.append, stack.pop, self._most_costly
         try:
-            while True:
+            for _ in itertools.repeat(None, self._most_opcodes):
                 at += 1
                 code = data[at - 1]
                 if code == 0x72:  # LONG_BINPUT
@@ -174,10 +180,15 @@ class Machine:
                     self._build(stack[-1], state)
                 elif code == 0x2E:  # STOP
                     return pop()
-                else:
+                elif code == 0x4E or code == 0x88:  # NONE, NEWTRUE
+                    push(None if code == 0x4E else True)
+                elif rare_left := rare_left - 1:
                     self.position = at
                     self._step(code)
                     at = self.position
+                else:
+                    break
+            raise LimitError("the pickle inflates to far more values than its size can hold")
         finally:
             self.position = at
 
@@ -189,10 +200,6 @@ class Machine:
         if code in _LINES:
             return stack.append(_LINES[code](self._line()))
         match chr(code):
-            case "N":
-                stack.append(None)
-            case "\x88":
-                stack.append(True)
             case "\x87":
                 stack.append(self._pop(3))
             case "]" | "\x8f":
@@ -202,7 +209,7 @@ class Machine:
             case "d":
                 stack.append(self._set_items(self._counted({}), self._pop_to_mark()))
             case "\x91":
-                stack.append(frozenset(map(hashable, self._pop_to_mark())))
+                stack.append(frozenset(map(self._key, self._pop_to_mark())))
             case "s":
                 items = self._pop(2)
                 self._set_items(stack[-1], items)
@@ -211,7 +218,7 @@ class Machine:
                 _append(stack[-1], items)
             case "\x90":
                 items = self._pop_to_mark()
-                set.update(stack[-1], map(hashable, items))
+                set.update(stack[-1], map(self._key, items))
             case "c":
                 stack.append(Opaque(_text(self._line()), _text(self._line())))
             case "\x93":
@@ -267,7 +274,7 @@ class Machine:
         elif type(content) in (list, tuple, dict):
             self.charge(len(content))
             if name in ("set", "frozenset"):
-                return (set if name == "set" else frozenset)(map(hashable, content))
+                return (set if name == "set" else frozenset)(map(self._key, content))
             if name == "deque":
                 return deque(content, *arguments[1:])
             if name in ("OrderedDict", "Counter"):
@@ -288,9 +295,9 @@ class Machine:
         pairs = zip(items[::2], items[1::2], strict=True)
         if type(target) in _MAPPINGS:
             for key, value in pairs:
-                target[key if type(key) is str else hashable(key)] = value
+                target[key if type(key) is str else self._key(key)] = value
         else:
-            _instance(target, "sets an item").entries += [(hashable(key), value) for key, value in pairs]
+            _instance(target, "sets an item").entries += [(self._key(key), value) for key, value in pairs]
         return target
 
     def _build(self, target: Any, state: Any) -> None:
@@ -303,10 +310,21 @@ class Machine:
             _instance(target, "sets attributes").state = state
 
     def _counted(self, container: Any) -> Any:
-        self._containers += 1
-        if self._containers > MAX_CONTAINERS:
-            raise LimitError(f"the pickle holds more than {MAX_CONTAINERS} containers and objects")
+        self._containers_left -= 1
+        if self._containers_left < 0:
+            most = min(MAX_CONTAINERS, self._most_costly)
+            raise LimitError(f"the pickle holds more than {most} containers and objects, the limit for its size")
         return container
+
+    def _key(self, key: Any) -> Any:
+        """One large key used again and again, or many with one hash, would take quadratic time."""
+        kind = type(key)
+        if kind is tuple or kind is frozenset or (kind is int and key.bit_length() > 60):
+            self.charge(key_size(key) >> 2)
+            (same_hash := self._colliding[hash(key)]).add(key)
+            if len(same_hash) > _MOST_COLLISIONS:
+                raise LimitError(f"over {_MOST_COLLISIONS} dict keys or set members have one hash")
+        return key
 
     def _take(self, count: int) -> bytes:
         if self.position + count > len(self.data):

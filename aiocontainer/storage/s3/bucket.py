@@ -2,11 +2,11 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 
 from botocore.credentials import ReadOnlyCredentials
@@ -48,6 +48,11 @@ class Reply:
 
     def text(self, tag: str) -> str:
         return self.document.findtext(f"{{*}}{tag}", "")
+
+    def keys_in(self, tag: str) -> Iterator[tuple[str, ElementTree.Element]]:
+        """The entries of a listing, each with its key."""
+        decode = unquote_plus if self.text("EncodingType") == "url" else str
+        return ((decode(entry.findtext("{*}Key", "")), entry) for entry in self.document.iterfind(f"{{*}}{tag}"))
 
 
 def _parse(body: bytes) -> ElementTree.Element:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from urllib.parse import unquote_plus
 
 from ...errors import UsageError
 from ..base import TAIL, AsyncSource, ForwardSource, PartSink, Probe, Store, WriteMode
@@ -35,8 +34,7 @@ class S3Store(Store):
         names = []
         while True:
             reply = await bucket.call("GET", "", query=query, expect="ListBucketResult")
-            decode = unquote_plus if reply.text("EncodingType") == "url" else str
-            names += [decode(key.text or "")[len(prefix) :] for key in reply.document.iterfind("{*}Contents/{*}Key")]
+            names += [key[len(prefix) :] for key, _ in reply.keys_in("Contents")]
             token = reply.text("NextContinuationToken")
             if not token or token == query.get("continuation-token"):
                 return [name for name in names if name]

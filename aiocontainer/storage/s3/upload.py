@@ -10,10 +10,11 @@ from xml.sax.saxutils import escape
 
 from ...errors import AccessDeniedError, ContainerError, ExistingFileError, StorageError
 from ...runtime.checksums import crc32
-from ...runtime.tasks import in_thread, shielded
+from ...runtime.tasks import Tasks, in_thread, shielded
 from ..base import PartSink, WriteMode
 from ..parts import check_part_number, choose_part_size
 from ..transport import BadRequestError
+from . import leftovers
 from .bucket import Bucket, Reply
 
 _CRC32, _MD5 = "x-amz-checksum-crc32", "Content-MD5"
@@ -48,6 +49,7 @@ class Upload(PartSink):
         self._upload_id: str | None = None
         self._checksum_header = _MD5
         self._parts: dict[int, str] = {}
+        self._review = Tasks()
 
     async def refuse_existing(self) -> None:
         """Fail before the transfer rather than after it. The commit's condition is what makes it atomic."""
@@ -74,6 +76,7 @@ class Upload(PartSink):
 
     async def commit(self, size: int) -> None:
         condition = {} if self._mode.overwrite else {"If-None-Match": "*"}
+        await self._review.join()
         try:
             reply = await (self._complete(condition) if self._upload_id else self._put(condition))
             if reply.status == 412:
@@ -85,6 +88,7 @@ class Upload(PartSink):
         self._upload_id = None
 
     async def abort(self) -> None:
+        await self._review.aclose()
         if self._upload_id is None:
             return
         try:
@@ -123,6 +127,7 @@ class Upload(PartSink):
         if reply.headers.get("x-amz-checksum-algorithm", "").upper() == "CRC32":
             self._checksum_header = _CRC32
         self._upload_id = reply.text("UploadId")
+        self._review.start(leftovers.review(self._bucket, self._key, self._upload_id))
         return self._upload_id
 
     async def _put(self, condition: Mapping[str, str]) -> Reply:
