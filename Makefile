@@ -6,7 +6,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/servers/bin:$(CURDIR)/.tools/azurite/nod
 unexport PYTHONDONTWRITEBYTECODE
 export CAFFE2_PYTHON ?= $(CURDIR)/.tools/caffe2/bin/python
 
-.PHONY: demo test lint servers docs interop bench
+.PHONY: demo test lint servers docs interop soak bench
 
 # make demo URL=s3://bucket/demo.pt
 demo: .venv/installed
@@ -34,6 +34,14 @@ docs: .venv/installed-for-tests
 
 interop: .venv/installed-for-tests $(CAFFE2_PYTHON)
 	$(BIN)/pytest -m interop
+
+# make soak FUZZ=60 ARGS="-k killed". The fuzzer keeps its inputs in .tools/fuzz.
+FUZZ ?= 600
+PARSERS ?= archive pickle header distributed keyed tfrecord example minidb blob
+soak: .venv/installed-for-tests servers
+	SOAK=1 $(BIN)/pytest -m soak -s --timeout 3600 $(ARGS)
+	$(BIN)/pip install -q atheris
+	for parser in $(PARSERS); do $(BIN)/python -m tests.support.fuzz $$parser $(FUZZ) .tools/fuzz || exit; done
 
 # make bench ARGS="--rounds 3 load save"
 bench: .venv-bench/installed $(CAFFE2_PYTHON)

@@ -40,6 +40,6 @@ plugins:
             show_bases: false
             inherited_members: true
             merge_init_into_class: true
-            filters: ["!^_", "!^(make_ready|cut_more|take_ready|try_write)$"]
+            filters: ["!^_"]
             docstring_options:
               warnings: false

@@ -69,8 +69,10 @@ def test_a_failure_is_raised_once_somewhere(tmp_path):
     with pytest.raises(FileNotFoundError):
         ac.blocking.wait_for_saves()
     ac.blocking.wait_for_saves()
-    done = python("import sys, aiocontainer as ac; ac.blocking.save_in_background({}, sys.argv[1])", missing)
+    code = "import sys, aiocontainer as ac; ac.blocking.save_in_background({}, sys.argv[1]); print('trained')"
+    done = python(code, missing, status=1)
     assert "exiting after a background save that failed" in done.stderr
+    assert done.stdout == "trained\n"
 
 
 @pytest.mark.parametrize("ending", ["exit", "signal"])

@@ -72,6 +72,9 @@ async def test_the_cache_and_offline_mode(hub, tmp_path, monkeypatch):
     assert (len(hub.seen), hub.cdn.seen) == (1, [])
     with pytest.raises(FileNotFoundError):  # main has moved on, so the cache is not used
         await ac.load("hf://me/model")
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
+    with pytest.raises(ac.StorageError, match="set HF_HUB_OFFLINE=1"):  # the cache may be of an older commit
+        await ac.load("hf://me/model", storage_options={"retries": 0})
 
 
 async def test_mistakes(hub):

@@ -338,6 +338,7 @@ async def test_shards_are_never_mixed_with_older_ones(tmp_path):
 
 
 @pytest.mark.parametrize("index", ["examples.tfrecord.idx", "from_tfrecord_package.tfindex"])
+@pytest.mark.filterwarnings("error")
 async def test_indexes_equal_the_samples(index):
     path, text = SAMPLES / f"{index.partition('.')[0]}.tfrecord", (SAMPLES / index).read_bytes()
     async with ac.TFRecordReader(path) as reader:
@@ -348,6 +349,7 @@ async def test_indexes_equal_the_samples(index):
         b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
         text.replace(b" ", b"\t").strip(),
         text + b"\n\n",
+        text + "\u00a0".encode(),
     ):
         async with ac.TFRecordReader(path, index=variant) as reader:
             assert await reader.read_many(range(len(reader))) == await read(path)

@@ -5,7 +5,6 @@ from contextlib import aclosing
 from functools import partial
 from typing import TypeAlias
 
-from ..arrays.memory import aligned_empty
 from ..errors import ChecksumError, FormatError, LimitError, MissingRecordError, located
 from ..runtime.buffers import copy_bytes, scratch
 from ..runtime.checksums import crc32_share
@@ -13,10 +12,10 @@ from ..runtime.collector import build_in_thread
 from ..runtime.limits import KiB, Lane, MiB
 from ..runtime.progress import Progress
 from ..runtime.tasks import CORES, gather, in_thread
-from ..transfer.ahead import ReadAhead
 from ..transfer.identify import explain_unreadable
 from ..transfer.input import Input
 from ..transfer.plan import WINDOW, Deliver, Span
+from ..transfer.sequential import read_blocks
 from . import layout
 from .inflate import Inflater
 from .layout import Entry
@@ -115,19 +114,10 @@ class Archive:
         entry = self.entry(name)
         offset, crc, done = await self.offset_of(entry), 0, 0
         inflater = Inflater(entry) if entry.method else None
-
-        async def read_block(start: int, size: int, lane: Lane) -> Span:
-            span = Span(offset + start, size, aligned_empty(size).data)
-            await self.source.fetch([span], checksum=self.verify and not inflater, lane=lane)
-            return span
-
-        sizes = (
-            (start, min(block_size, entry.stored_size - start)) for start in range(0, entry.stored_size, block_size)
-        )
-        jobs = ((size, partial(read_block, start, size)) for start, size in sizes)
+        checksum = self.verify and not inflater
         last = None
         with located(self.source.name):
-            async with ReadAhead(jobs, self.source.limits, max(2, self.source.width)) as blocks:
+            async with read_blocks(self.source, offset, entry.stored_size, block_size, checksum=checksum) as blocks:
                 async for span in blocks:
                     assert isinstance(span.out, memoryview)
                     crc = crc32_share(crc, span.size) ^ span.crc

@@ -5,9 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from ..arrays.memory import aligned_empty
 from ..errors import UsageError
-from ..runtime.buffers import Buffer, ByteArray, byte_view, copy_bytes
+from ..runtime.buffers import Buffer, ByteArray, aligned_empty, byte_view, copy_bytes
 from ..runtime.limits import MiB
 from ..runtime.tasks import in_thread, shielded
 

@@ -12,19 +12,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..runtime.buffers import ByteArray
+from ..runtime.buffers import ALIGNMENT, ByteArray, aligned_empty
 from ..runtime.limits import KiB, MiB
 
-ALIGNMENT = 64
 _SMALL = 64 * KiB
 _SLAB = 256 * KiB
 _WORTH_A_MAPPING = 4 * MiB
-
-
-def aligned_empty(size: int) -> ByteArray:
-    padded = np.empty(size + ALIGNMENT, np.uint8)
-    start = -padded.ctypes.data % ALIGNMENT
-    return padded[start : start + size]
 
 
 def allocate(sizes: Sequence[int]) -> list[memoryview]:

@@ -64,11 +64,11 @@ class Attribute(Generic[T]):
 
 
 class Iterator(Generic[T]):
-    """An inner iterator's `take_ready`, which gives `None` where it would wait, spares the crossing to the loop."""
+    """An inner iterator's `_take_ready`, which gives `None` where it would wait, spares the crossing to the loop."""
 
     def __init__(self, portal: Portal, inner: AsyncIterator[T]) -> None:
         self._portal, self._inner = portal, inner
-        self._take_ready: Callable[[], T | None] = getattr(inner, "take_ready", lambda: None)
+        self._take_ready: Callable[[], T | None] = getattr(inner, "_take_ready", lambda: None)
 
     def __iter__(self) -> Self:
         return self

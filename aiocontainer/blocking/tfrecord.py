@@ -28,8 +28,8 @@ class TFRecordReader(Twin):
     write_index = method_twin(reader.TFRecordReader.write_index)
 
     def __iter__(self) -> PlainIterator[bytes]:
-        ready = self._inner.ready
-        while ready or self._inner.cut_more(1) or call(self._portal, self._inner.make_ready, 1):
+        ready = self._inner._ready
+        while ready or self._inner._cut_more(1) or call(self._portal, self._inner._make_ready, 1):
             yield ready.popleft()
 
     def __next__(self) -> bytes:
@@ -44,7 +44,7 @@ class _RecordWriter(Twin):
     write_columns = method_twin(writer.RecordWriter.write_columns)
 
     def write(self, record: Buffer) -> None:
-        if not self._inner.try_write(record):
+        if not self._inner._try_write(record):
             call(self._portal, self._inner.write, record)
 
 

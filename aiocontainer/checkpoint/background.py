@@ -11,11 +11,11 @@ from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from typing import Any, Unpack
 
-from ..arrays.memory import ALIGNMENT, allocate
+from ..arrays.memory import allocate
 from ..arrays.payloads import Payload, copy_payload
 from ..arrays.streams import callers_streams
 from ..errors import UsageError
-from ..runtime.buffers import slices
+from ..runtime.buffers import ALIGNMENT, slices
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import MiB
 from ..runtime.portal import Portal

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.dtypes import DType, of_array
-from ..arrays.memory import aligned_empty
 from ..arrays.payloads import is_torch_tensor
 from ..arrays.sharded import is_dtensor, local_part
 from ..arrays.strided import Box, Shape, View
 from ..errors import UsageError
-from ..runtime.buffers import byte_view
+from ..runtime.buffers import aligned_empty, byte_view
 from .catalog import Catalog, view_of
 from .nodes import TensorRef
 from .reads import Reads, filler

@@ -131,8 +131,8 @@ async def _examples(found: Found, most: int, follow: bool) -> None:
 
     done = 0
     async with TFRecordReader(found.source, follow=follow, buffer_size=MiB, **found.options) as reader:
-        while done < most and await reader.make_ready(1):
-            records = [reader.ready.popleft() for _ in range(min(len(reader.ready), most - done, _LINES_AT_ONCE))]
+        while done < most and await reader._make_ready(1):
+            records = [reader._ready.popleft() for _ in range(min(len(reader._ready), most - done, _LINES_AT_ONCE))]
             text = bytearray()
             try:
                 await in_thread(lines, records, done, text.extend)

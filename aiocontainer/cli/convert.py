@@ -110,10 +110,10 @@ async def _records(
 
 async def copy_records(reader: TFRecordReader, writer: RecordWriter) -> int:
     count = 0
-    while await reader.make_ready(1):
-        reader.cut_more(sys.maxsize)
-        records = list(reader.ready)
-        reader.ready.clear()
+    while await reader._make_ready(1):
+        reader._cut_more(sys.maxsize)
+        records = list(reader._ready)
+        reader._ready.clear()
         await writer.write_many(records)
         count += len(records)
     return count

@@ -57,7 +57,7 @@ async def salvage(inputs: Inputs, source: str, dest: str, *, force: bool, as_jso
 
 async def _tfrecord(found: Found, dest: Destination, options: Any, progress: ProgressCallback) -> Outcome:
     async with _Salvager(found.source, skip_damaged=True, progress=progress, **found.options) as reader:
-        if not await reader.make_ready(1) and reader.damage:
+        if not await reader._make_ready(1) and reader.damage:
             raise FormatError("no record is intact", source=found.name)
         compression = None if reader.compression == "snappy" else reader.compression
         async with TFRecordWriter(dest, compression=compression, **options) as writer:

@@ -5,15 +5,14 @@ import operator
 import sys
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from ..arrays.memory import aligned_empty, allocate
+from ..arrays.memory import allocate
 from ..errors import FormatError, MissingRecordError, UsageError, located
 from ..runtime.buffers import Buffer, ByteArray, byte_view
-from ..runtime.limits import Lane, Limits, MiB
+from ..runtime.limits import Limits, MiB
 from ..runtime.progress import Progress, ProgressCallback
 from ..runtime.tasks import shielded
 from ..storage.store import SourceLike
@@ -22,6 +21,7 @@ from ..transfer.handle import Handle
 from ..transfer.identify import explain_unreadable
 from ..transfer.input import Input
 from ..transfer.plan import Span
+from ..transfer.sequential import read_blocks
 from ..transfer.windows import Absent, Windows
 from . import many
 from .layout import BLOCK, MAGIC, Bounds, check_header, intact_size, key_after
@@ -56,7 +56,7 @@ class KeyedReader(Handle):
         self.damage: FormatError | None = None
         self._found: tuple[Windows, Bounds] | None = None
         self._turn = asyncio.Lock()
-        self._read_aheads: set[ReadAhead[ByteArray]] = set()
+        self._read_aheads: set[ReadAhead[Span]] = set()
 
     @property
     def name(self) -> str:
@@ -86,7 +86,7 @@ class KeyedReader(Handle):
                 await asyncio.sleep(0)
             if not self.has_next:
                 raise self.damage or StopAsyncIteration
-            return self.take_ready() or (self._cursor, await self._read(self._cursor, walking=True))
+            return self._take_ready() or (self._cursor, await self._read(self._cursor, walking=True))
 
     async def read_next(self) -> tuple[int, ByteArray]:
         """The key and the record at the cursor."""
@@ -94,7 +94,7 @@ class KeyedReader(Handle):
             return await anext(self)
         raise MissingRecordError("there is no next record", source=self._source.name, offset=self._cursor)
 
-    def take_ready(self) -> tuple[int, ByteArray] | None:
+    def _take_ready(self) -> tuple[int, ByteArray] | None:
         """`read_next`, if there is a next record and it needs no I/O."""
         key, windows = self._cursor, self._windows
         if self.has_next:
@@ -148,19 +148,12 @@ class KeyedReader(Handle):
             raise UsageError(f"chunk_size must be positive, not {chunk_size}")
         source, size = self._source, await self.size_of(key)
         block_size, done = chunk_size * max(1, source.block_size(size) // chunk_size), 0
-
-        async def read_block(start: int, lane: Lane) -> ByteArray:
-            block = aligned_empty(min(block_size, size - start))
-            span = Span(operator.index(key) + BLOCK + start, len(block), block.data)
-            await source.fetch([span], checksum=False, lane=lane)
-            return block
-
-        jobs = ((min(block_size, size), partial(read_block, start)) for start in range(0, size, block_size))
-        async with ReadAhead(jobs, source.limits, max(2, source.width)) as blocks:
+        async with read_blocks(source, operator.index(key) + BLOCK, size, block_size, checksum=False) as blocks:
             self._read_aheads.add(blocks)
             try:
-                async for block in blocks:
-                    done += len(block)
+                async for span in blocks:
+                    assert isinstance(span.out, memoryview)
+                    block, done = np.frombuffer(span.out, np.uint8), done + span.size
                     for start in range(0, len(block), chunk_size):
                         yield block[start : start + chunk_size]
             finally:

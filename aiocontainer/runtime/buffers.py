@@ -12,6 +12,8 @@ from ..errors import UsageError
 Buffer: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]
 ByteArray: TypeAlias = NDArray[np.uint8]
 
+ALIGNMENT = 64
+
 
 def is_buffer(value: Any) -> bool:
     if isinstance(value, np.ndarray):
@@ -45,6 +47,12 @@ def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
 def scratch(size: int) -> memoryview:
     """Uninitialized memory."""
     return np.empty(size, np.uint8).data
+
+
+def aligned_empty(size: int) -> ByteArray:
+    padded = np.empty(size + ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % ALIGNMENT
+    return padded[start : start + size]
 
 
 @functools.cache

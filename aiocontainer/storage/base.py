@@ -85,6 +85,10 @@ class LocalSource(OpenSource, ABC):
     def read_at(self, offset: int, out: memoryview) -> None:
         """Fill `out` from one range, which lies within `size`."""
 
+    def read_if_at_hand(self, offset: int, buffers: Sequence[memoryview]) -> bool:
+        """Fill `buffers` from one range only if that takes no waiting, so that the loop may do it."""
+        return False
+
     def check_unchanged(self) -> None:
         """Raise `SourceChangedError` if the bytes may differ from those at opening."""
 

@@ -44,6 +44,13 @@ class FileSource(LocalSource):
                 raise self.ended_early(offset)
             offset, out = offset + count, out[count:]
 
+    def read_if_at_hand(self, offset: int, buffers: Sequence[memoryview]) -> bool:
+        try:
+            count = os.preadv(self._file.fileno(), buffers, self._start + offset, os.RWF_NOWAIT)
+        except (OSError, AttributeError, NotImplementedError):  # not cached, or the system cannot tell
+            return False
+        return count == sum(map(len, buffers))
+
     def check_unchanged(self) -> None:
         if not self.growing and _version(self._status()) != self.version:
             raise SourceChangedError("the file was changed while it was being read", source=self.name)

@@ -1,7 +1,6 @@
 """The Hugging Face Hub: `hf://[datasets/]owner/repo[@revision][/file]`, read at one commit."""
 
 import json
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -23,8 +22,6 @@ _LOCATION = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-
-_log = logging.getLogger("aiocontainer")
 
 
 def _flag(name: str) -> bool:
@@ -116,10 +113,9 @@ class HubStore(Store):
             try:
                 pinned = None if _flag("HF_HUB_OFFLINE") else await self._ask(revision, location)
             except UnreachableError as error:
-                if cached is None:
-                    raise
-                _log.warning("using the Hub's cache, which may be out of date: %s", error)
-                pinned = None
+                if cached:  # which may be of an older commit
+                    error.reason += "; set HF_HUB_OFFLINE=1 to use the copy in the Hub's cache"
+                raise
             if pinned is None and cached is None:
                 raise MissingFileError("it is not in the Hub's cache, and HF_HUB_OFFLINE is set", source=location)
             self._pinned.setdefault(revision, pinned or _Pinned(cached or "", None))

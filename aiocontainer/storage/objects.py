@@ -42,6 +42,10 @@ class MemorySource(LocalSource):
     def read_at(self, offset: int, out: memoryview) -> None:
         copy_bytes(out, self._view[offset : offset + len(out)])
 
+    def read_if_at_hand(self, offset: int, buffers: Sequence[memoryview]) -> bool:
+        Scatter(buffers).feed(self._view[offset : offset + sum(map(len, buffers))])
+        return True
+
     async def aclose(self) -> None:
         self._view = memoryview(b"")  # lets the caller resize or close the buffer
 

@@ -1,6 +1,7 @@
 """Encodes columns as framed Examples. Importing this imports numba, so do it late and off the loop."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,12 @@ class Table:
                 self._sizes += running_total([len(item) if hasattr(item, "__len__") else 0 for item in values])[splits]
             self._sizes += splits * values.itemsize
 
-    def framed(self, start: int = 0, end: int | None = None) -> Iterator[tuple[ByteArray, Offsets]]:
-        """The records of these rows and their bounds, a few MiB at a time."""
-        while start < (self.rows if end is None else end):
+    def slabs(self) -> Iterator[Callable[[], tuple[ByteArray, Offsets]]]:
+        """Jobs for any threads, each of which gives a few MiB of records and their bounds."""
+        start = 0
+        while start < self.rows:
             stop = max(start + 1, int(self._sizes.searchsorted(self._sizes[start] + _SLAB, "right")) - 1)
-            stop = stop if end is None else min(stop, end)
-            yield self._encode(start, stop)
+            yield partial(self._encode, start, stop)
             start = stop
 
     def _encode(self, start: int, end: int) -> tuple[ByteArray, Offsets]:

@@ -67,16 +67,16 @@ async def read_index(session: Session, location: SourceLike, size: int | None, m
             lines, _, rest = (rest + (chunk.data.tobytes() if chunk else b"\n")).rpartition(b"\n")
             if len(rest) > _LONGEST_LINE:
                 raise FormatError("this is not a TFRecord index: a line is too long", source=source.name)
-            if lines.strip():
-                marks.add(await in_thread(_parse, lines, marks.end, source.name))
+            if (text := lines.decode("utf-8-sig", "replace")).strip():
+                marks.add(await in_thread(_parse, text, marks.end, source.name))
     if size not in (None, end := marks.end):
         raise FormatError(f"the index is stale: it covers {end} bytes, and its file has {size}", source=source.name)
     return marks
 
 
-def _parse(lines: bytes, start: int, name: str) -> Offsets:
+def _parse(text: str, start: int, name: str) -> Offsets:
     try:
-        offsets, sizes = np.loadtxt(io.StringIO(lines.decode("utf-8-sig")), np.int64, comments=None, ndmin=2).T
+        offsets, sizes = np.loadtxt(io.StringIO(text), np.int64, comments=None, ndmin=2).T
     except (ValueError, OverflowError):
         raise FormatError("this is not a TFRecord index: each line must be an offset and a size", source=name) from None
     ends: Offsets = offsets + sizes

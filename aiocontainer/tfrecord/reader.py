@@ -84,7 +84,7 @@ class TFRecordReader(Handle):
         self._turn, self._seeking = asyncio.Lock(), asyncio.Lock()
         self._closed = False
         self._runs: Iterator[Sequence[bytes]] = iter(())
-        self.ready: deque[bytes] = deque()
+        self._ready: deque[bytes] = deque()
 
     @property
     def name(self) -> str:
@@ -100,8 +100,8 @@ class TFRecordReader(Handle):
         return self
 
     async def __anext__(self) -> bytes:
-        if self.ready or self.cut_more(1) or await self.make_ready(1):
-            return self.ready.popleft()
+        if self._ready or self._cut_more(1) or await self._make_ready(1):
+            return self._ready.popleft()
         raise StopAsyncIteration
 
     def batches(self, size: int) -> "RecordBatches":
@@ -188,7 +188,7 @@ class TFRecordReader(Handle):
         await cursor.fill(await in_thread(runs))
         return await in_thread(check)
 
-    async def make_ready(self, wanted: int) -> bool:
+    async def _make_ready(self, wanted: int) -> bool:
         """Make `wanted` records ready if the file has them, and say whether any are."""
         async with self._turn:
             source = self._usable_source()
@@ -196,24 +196,24 @@ class TFRecordReader(Handle):
                 chunks = Sequential(source, largest=self._buffer_size, progress=self._progress)
                 live = self._live or (isinstance(source, Input) and source.grown)
                 self._stream = BlockStream(chunks, Scanner(source.name, self._rules), _in_runs, live=live)
-            while not self.cut_more(wanted):
+            while not self._cut_more(wanted):
                 try:
                     runs = await self._stream.next(growing=True, follow=self._pauses(source))
                 except ContainerError:
-                    if not self.ready:
+                    if not self._ready:
                         raise
                     break  # it comes again, after these
                 if runs is None:
                     break
                 self._runs = runs
                 await self._stream.let_it_start()
-            return bool(self.ready)
+            return bool(self._ready)
 
-    def cut_more(self, wanted: int) -> bool:
+    def _cut_more(self, wanted: int) -> bool:
         """Make `wanted` records ready, if that takes no I/O."""
-        while len(self.ready) < wanted and (run := next(self._runs, None)) is not None:
-            self.ready += run
-        return len(self.ready) >= wanted
+        while len(self._ready) < wanted and (run := next(self._runs, None)) is not None:
+            self._ready += run
+        return len(self._ready) >= wanted
 
     def _note_damage(self, damage: Damage) -> None:
         self.damage.append(damage)
@@ -283,7 +283,7 @@ class TFRecordReader(Handle):
 
     async def _finish(self, error: BaseException | None) -> None:
         self._closed = True
-        self.ready.clear()
+        self._ready.clear()
         self._runs = iter(())
         await shielded(self._close())
 
@@ -303,15 +303,15 @@ class RecordBatches:
         return self
 
     async def __anext__(self) -> list[bytes]:
-        if self._reader.cut_more(self._size) or await self._reader.make_ready(self._size):
+        if self._reader._cut_more(self._size) or await self._reader._make_ready(self._size):
             return self._take()
         raise StopAsyncIteration
 
-    def take_ready(self) -> list[bytes] | None:
-        return self._take() if self._reader.cut_more(self._size) else None
+    def _take_ready(self) -> list[bytes] | None:
+        return self._take() if self._reader._cut_more(self._size) else None
 
     def _take(self) -> list[bytes]:
-        ready = self._reader.ready
+        ready = self._reader._ready
         return list(itertools.starmap(ready.popleft, itertools.repeat((), min(self._size, len(ready)))))
 
 

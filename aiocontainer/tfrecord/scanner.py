@@ -78,12 +78,10 @@ class Framer:
         self._lost: Damage | None = None
 
     def feed(self, chunk: Chunk) -> None:
-        start = chunk.start - len(self._data)
-        if self._waiting or start < 0:
+        if self._waiting or (joined := chunk.after(self._data)) is None:
             self._waiting.append(chunk.data)
         else:
-            chunk.buffer[start : chunk.start] = self._data
-            self._data = chunk.buffer[start:]
+            self._data = joined
         self.held += len(chunk.data)
 
     @property

@@ -14,10 +14,11 @@ import numpy as np
 from ..errors import MissingFileError, UsageError, printable
 from ..runtime.buffers import Buffer, byte_view, is_buffer
 from ..runtime.limits import KiB, Limits, MiB
-from ..runtime.tasks import in_thread
+from ..runtime.tasks import CORES, in_thread
 from ..storage.base import Probe, WriteMode
 from ..storage.names import as_text
 from ..storage.store import Destination
+from ..transfer.ahead import ReadAhead, threaded
 from ..transfer.handle import Handle
 from ..transfer.output import Output, Piece
 from ..transfer.session import Session
@@ -29,6 +30,7 @@ from .stream import blocks_of
 
 _TOO_LARGE_TO_COPY = MiB
 _WORTH_A_THREAD = 32 * KiB
+_MOST_ENCODERS = 4
 
 _log = logging.getLogger("aiocontainer")
 
@@ -121,7 +123,7 @@ class RecordWriter(Handle):
         self._turn = asyncio.Lock()
         self._failure: BaseException | None = UsageError("the writer is not open")
 
-    def try_write(self, record: Buffer) -> bool:
+    def _try_write(self, record: Buffer) -> bool:
         """`write`, if it has no need to wait."""
         if type(record) is bytes and (room := self._room - len(record) - OVERHEAD) > 0:
             self._buffered.append(record)
@@ -131,11 +133,11 @@ class RecordWriter(Handle):
 
     async def write(self, record: Buffer) -> None:
         """Write one record. A buffer may be changed once this has returned."""
-        if not self.try_write(record):
+        if not self._try_write(record):
             view = byte_view(record)
             if len(view) >= _TOO_LARGE_TO_COPY:
                 return await self._in_turn(lambda: self._store_all(_framed([view], self._buffer_size)))
-            if not self.try_write(data := view.tobytes()):
+            if not self._try_write(data := view.tobytes()):
                 await self._in_turn(lambda: self._drain(data))
 
     async def write_many(self, records: Iterable[Buffer] | AsyncIterable[Buffer]) -> None:
@@ -148,7 +150,7 @@ class RecordWriter(Handle):
             return
         few = isinstance(records, list | tuple) and len(records) < 256
         if few and self._failure is None and all(type(record) is bytes for record in records):
-            records = list(itertools.dropwhile(self.try_write, records))
+            records = list(itertools.dropwhile(self._try_write, records))
             if not records:
                 return
         await self._in_turn(lambda: self._store_all(_framed(records, self._buffer_size)))
@@ -162,8 +164,15 @@ class RecordWriter(Handle):
         def check() -> Any:
             return importlib.import_module(".encoder", __package__).Table(columns)
 
+        async def encode() -> None:
+            await self._drain()
+            jobs = map(threaded, table.slabs())
+            async with ReadAhead(jobs, self._session.limits, min(CORES, _MOST_ENCODERS) + 1) as slabs:
+                async for slab in slabs:
+                    await self._store(Framed.of(*slab))
+
         table = await in_thread(check)
-        await self._in_turn(lambda: self._store_all(itertools.starmap(Framed.of, table.framed())))
+        await self._in_turn(encode)
 
     async def _in_turn(self, work: Callable[[], Awaitable[None]]) -> None:
         """After a failure nothing more is written, even if the caller catches it."""

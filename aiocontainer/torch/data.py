@@ -17,9 +17,8 @@ from ..dataset.position import Position
 from ..errors import UsageError
 from ..runtime.limits import KiB
 from ..tfrecord.features import RaggedArray
+from .handover import Parcel, Receiver, Sender
 
-#: Shared memory costs a descriptor and a handshake for each tensor, so smaller arrays go faster through the pipe.
-_WORTH_SHARING = 256 * KiB
 _NOTE_SIZE = 64 * KiB
 
 _ACCELERATE_ADVICE = (
@@ -28,12 +27,12 @@ _ACCELERATE_ADVICE = (
 )
 
 
-def as_tensors(batch: Any, smallest: int = 0) -> Any:
+def as_tensors(batch: Any) -> Any:
     """With tensors that share memory in place of its arrays of numbers. An array of bytes values becomes a list."""
     if isinstance(batch, np.ndarray):
         if batch.dtype.hasobject:
             return batch.tolist()
-        if batch.nbytes < smallest or (dtype := of_array(batch)) is None:
+        if (dtype := of_array(batch)) is None:
             return batch
         if not batch.flags.writeable or min(batch.strides, default=0) < 0:
             batch = batch.copy()
@@ -41,11 +40,11 @@ def as_tensors(batch: Any, smallest: int = 0) -> Any:
             return torch.from_numpy(batch)
         return torch.from_numpy(batch.view(f"i{batch.itemsize}")).view(TO_TORCH[dtype])  # bfloat16 and fp8
     if type(batch) is dict:
-        return {name: as_tensors(value, smallest) for name, value in batch.items()}
+        return {name: as_tensors(value) for name, value in batch.items()}
     if isinstance(batch, RaggedArray):
-        return RaggedArray(as_tensors(batch.values, smallest), as_tensors(batch.row_splits, smallest))
+        return RaggedArray(as_tensors(batch.values), as_tensors(batch.row_splits))
     if type(batch) in (tuple, list) and not (batch and isinstance(batch[0], bytes)):
-        return type(batch)(as_tensors(item, smallest) for item in batch)
+        return type(batch)(as_tensors(item) for item in batch)
     return batch
 
 
@@ -153,15 +152,16 @@ class _Delivery(NamedTuple):
 class _WithPositions(IterableDataset):
     """Tells its DataLoader where each batch ends."""
 
-    #: Arrays below this size are left for the DataLoader to convert.
-    smallest = 0
+    #: If set, batches go as parcels, and this many are under way from each worker.
+    prefetch_factor: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
         source = self._begin()
         if self._accelerated:  # which has taken this dataset into a DataLoader of its own
             return (as_tensors(batch) for batch, _ in source)
+        convert = Sender(self.prefetch_factor).pack if self.prefetch_factor else as_tensors
         return (
-            _Delivery(as_tensors(batch, self.smallest), json.dumps(batches.position()), batches.steps_left == 0)
+            _Delivery(convert(batch), json.dumps(batches.position()), batches.steps_left == 0)
             for batch, batches in source
         )
 
@@ -194,8 +194,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if not options.get("in_order", True):
             raise UsageError("with in_order=False no position could be exact")
         self._source = _WithPositions(dataset)
-        if options.get("num_workers") and not options.get("pin_memory"):
-            self._source.smallest = _WORTH_SHARING
         # Each pass draws its workers' seed. From the global generator, that would shift a resumed run's dropout.
         options.setdefault("generator", torch.Generator().manual_seed(torch.initial_seed()))
         super().__init__(self._source, batch_size=None, collate_fn=_as_it_is, **options)
@@ -227,6 +225,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._resume = None if self._position == "null" else self._position
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._source.prefetch_factor = self.prefetch_factor if self.num_workers and not self.pin_memory else None
         self._source.start_from(self._epoch, json.loads(self._resume or "null"))
         if self.num_workers:
             # Listing, counting and loading the kernels are then done once, and not by each worker.
@@ -235,9 +234,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self._deliver(super().__iter__(), self._epoch)
 
     def _deliver(self, deliveries: Iterator[Any], epoch: int) -> Iterator[Any]:
+        receiver = Receiver()
         for batch, position, ends_epoch in deliveries:
             self._position, self._resume = position, None
             if ends_epoch:  # a trainer that knows the length never asks for more
                 self._epoch = epoch + 1
-            yield as_tensors(batch) if self._source.smallest else batch
+            yield as_tensors(receiver.unpack(batch)) if type(batch) is Parcel else batch
         self._epoch, self._resume = epoch + 1, None

@@ -1,9 +1,10 @@
 """Concurrent ranged reads into their final buffers, with a CRC-32 taken on the way."""
 
+import asyncio
 import itertools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,7 @@ from .ring import Ring
 _LARGEST_BLOCK = 8 * MiB
 _LARGEST_REQUEST, _LARGEST_LOCAL_REQUEST = 16 * MiB, 32 * MiB
 _FITS_IN_CACHE = 2 * MiB
+_AT_HAND, _SPANS_AT_HAND = 512 * KiB, 128
 _MOST_LOCAL_READERS = 16
 _WAITS_OF_A_DISK = 4
 _LONG_WAIT, _GIL_WAIT = 0.002, 0.00001
@@ -65,12 +67,11 @@ class Input:
         self._check_open()
         source = self._sources[0]
         assert isinstance(source, LocalSource)
-        started, cpu_before = time.monotonic(), time.thread_time()
+        waited = _watch_for_waits()
         source.read_at(offset, out)
         source.check_unchanged()
         # A wait for the GIL looks the same, but does not come time after time.
-        waited = time.monotonic() - started > 3 * (time.thread_time() - cpu_before) + _LONG_WAIT
-        self._recent_waits = self._recent_waits + 1 if waited else 0
+        self._recent_waits = self._recent_waits + 1 if waited(0) else 0
         if not self.quick:
             self._local_readers = _MOST_LOCAL_READERS
 
@@ -118,6 +119,10 @@ class Input:
             block_size = max(MiB, (total + (total >> 7)) // (rounds * self.width))
         if self.split_above is not None:
             block_size = min(block_size, max(self.split_above, 64 * KiB))
+        # A small read from the page cache is done sooner than a thread wakes.
+        small = total <= _AT_HAND and len(spans) <= _SPANS_AT_HAND and not any(callable(span.out) for span in spans)
+        if small:
+            await asyncio.sleep(0)
         async with Tasks() as tasks:
             self._fetches.add(tasks)
             try:
@@ -126,6 +131,8 @@ class Input:
                         reason = f"the file ends here, before byte {request.offset + request.size}"
                         raise TruncatedError(reason, source=self.name, offset=self.size)
                     source = self._sources[next(self._turn) % len(self._sources)]
+                    if small and self._read_if_at_hand(source, request, checksum, progress):
+                        continue
                     memory = request.staged_size
                     if isinstance(source, AsyncSource) and source.copies:
                         memory += request.size
@@ -151,6 +158,21 @@ class Input:
         if self._closed:
             raise UsageError("the reader is closed", source=self.name)
 
+    def _read_if_at_hand(
+        self, source: RangeSource, request: Request, checksum: bool, progress: Progress | None
+    ) -> bool:
+        self._check_open()
+        if not isinstance(source, LocalSource):
+            return False
+        buffers = _buffers(request, scratch(request.staged_size))
+        if not source.read_if_at_hand(request.offset, buffers):
+            return False
+        source.check_unchanged()
+        self._absorb_all(request, buffers, checksum)
+        if progress:
+            progress.advance(request.size)
+        return True
+
     async def _run(
         self, source: RangeSource, request: Request, checksum: bool, fresh: bool, progress: Progress | None
     ) -> None:
@@ -172,7 +194,7 @@ class Input:
             progress.advance(request.size)
 
     def _read_local(self, source: LocalSource, request: Request, buffers: list[memoryview], checksum: bool) -> None:
-        started, cpu_before = time.monotonic(), time.thread_time()
+        waited = _watch_for_waits()
         for segment, buffer in zip(request.segments, buffers, strict=True):
             if segment.out is None or not checksum:
                 source.read_at(segment.offset, buffer)
@@ -186,8 +208,7 @@ class Input:
             self._add_crc(*segment.pieces[0], crc)
         source.check_unchanged()
         # One reader a core is fastest from the page cache. A disk or a network file system wants a queue.
-        pieces = sum(len(segment.pieces) for segment in request.segments)
-        if time.monotonic() - started > 3 * (time.thread_time() - cpu_before) + _LONG_WAIT + pieces * _GIL_WAIT:
+        if waited(sum(len(segment.pieces) for segment in request.segments)):
             self._local_readers = _MOST_LOCAL_READERS
 
     def _absorb_all(self, request: Request, buffers: list[memoryview], checksum: bool) -> None:
@@ -217,6 +238,12 @@ class Input:
         share = crc32_share(crc, span.size - position - length)
         with self._crc_lock:
             span.crc ^= share
+
+
+def _watch_for_waits() -> Callable[[int], bool]:
+    """What tells whether this thread has since mostly waited, given how often it has let go of the GIL."""
+    started, cpu = time.monotonic(), time.thread_time()
+    return lambda times: time.monotonic() - started > 3 * (time.thread_time() - cpu) + _LONG_WAIT + times * _GIL_WAIT
 
 
 def _touch(buffers: list[memoryview]) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TypeAlias
@@ -23,14 +24,15 @@ _log = logging.getLogger("aiocontainer")
 
 
 class _Part:
-    def __init__(self, offset: int, capacity: int) -> None:
+    def __init__(self, offset: int, capacity: int, spares: deque[memoryview]) -> None:
         self.offset, self.room = offset, capacity
         self.buffers: list[memoryview] = []
         #: How many of the bytes are ours.
         self.owned = 0
         self._lent: list[int] = []
         self._space: memoryview | None = None
-        self._capacity = capacity
+        self._capacity, self._spares = capacity, spares
+        self._block: memoryview | None = None
         self._gathered = bytearray()
 
     def fill(self, pieces: Iterator[Piece], copy: bool) -> Piece | None:
@@ -55,11 +57,17 @@ class _Part:
         # One block for the whole part: many smaller ones fragment the heaps of the threads that make them.
         while self._lent:
             index = self._lent.pop()
-            space = scratch(self._capacity) if self._space is None else self._space
+            if self._block is None:
+                self._block = self._spares.pop() if self._spares else scratch(self._capacity)
+            space = self._block if self._space is None else self._space
             size = len(self.buffers[index])
             copy_bytes(space[:size], self.buffers[index])
             self.buffers[index], self._space = space[:size], space[size:]
             self.owned += size
+
+    def recycle(self) -> None:
+        if self._block is not None:
+            self._spares.append(self._block)
 
     def seal(self) -> None:
         if self._gathered:
@@ -90,6 +98,7 @@ class Output:
         self._lane = Lane(limits)
         self._tasks = Tasks()
         self._part: _Part | None = None
+        self._spares: deque[memoryview] = deque(maxlen=2)
         self._sent = 0
         self._failure: BaseException | None = None
         self._ended = self.committed = False
@@ -150,6 +159,7 @@ class Output:
             await self.abort(error)
             raise
         self._ended = self.committed = True
+        self._spares.clear()
 
     async def abort(self, cause: BaseException) -> None:
         """Leave nothing behind, even if cancelled. A failure to do so is noted on `cause`, and logged."""
@@ -175,7 +185,7 @@ class Output:
         while rest is not None:
             if self._part is None:
                 await self._lane.memory.take(self._sink.part_size)
-                self._part = _Part(self._sent, self._sink.part_size)
+                self._part = _Part(self._sent, self._sink.part_size, self._spares)
             self.check()
             fill = partial(self._part.fill, itertools.chain((rest,), pieces), copy)
             rest = fill() if inline else await in_thread(fill)
@@ -192,14 +202,14 @@ class Output:
             return self.check()
         part, self._part = self._part, None
         part.seal()
-        buffers, owned = part.buffers, part.owned
-        size = self._sink.part_size - part.room
+        size, owned = self._sink.part_size - part.room, part.owned
         self._sent += size
         self._lane.memory.give_back(self._sink.part_size - owned)
-        self._tasks.start(self._write_part(part.offset, size, buffers), partial(self._lane.give_back, owned))
+        self._tasks.start(self._write_part(part, size), partial(self._lane.give_back, owned))
         self._tasks.check()
 
-    async def _write_part(self, offset: int, size: int, buffers: list[memoryview]) -> None:
+    async def _write_part(self, part: _Part, size: int) -> None:
         if size:
-            await self._sink.write_part(offset, buffers)
+            await self._sink.write_part(part.offset, part.buffers)
+            part.recycle()
             self.progress.advance(size)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import SourceChangedError, TruncatedError
-from ..runtime.buffers import ByteArray, keep_freed_memory
+from ..runtime.buffers import ByteArray, aligned_empty, keep_freed_memory
 from ..runtime.limits import Lane, Limits, MiB
 from ..runtime.progress import ProgressCallback
 from ..storage.base import ForwardSource
@@ -34,6 +34,14 @@ class Chunk(NamedTuple):
     @property
     def data(self) -> ByteArray:
         return self.buffer[self.start :]
+
+    def after(self, rest: ByteArray) -> ByteArray | None:
+        """`rest` and then the bytes, if there is room to put it in front."""
+        if len(rest) > self.start:
+            return None
+        joined = self.buffer[self.start - len(rest) :]
+        joined[: len(rest)] = rest
+        return joined
 
 
 def chunk_size(limits: Limits, depth: int) -> int:
@@ -140,6 +148,19 @@ class Sequential:
             size = min(size, largest, self._end - offset)
             yield size, partial(read_chunk, source, offset, size)
             offset, size = offset + size, 2 * size
+
+
+def read_blocks(source: Input, offset: int, size: int, block_size: int, *, checksum: bool) -> ReadAhead[Span]:
+    """A range in order, as spans that have been read into new buffers."""
+
+    async def read(start: int, length: int, lane: Lane) -> Span:
+        span = Span(offset + start, length, aligned_empty(length).data)
+        await source.fetch([span], checksum=checksum, lane=lane)
+        return span
+
+    blocks = ((start, min(block_size, size - start)) for start in range(0, size, block_size))
+    jobs = ((length, partial(read, start, length)) for start, length in blocks)
+    return ReadAhead(jobs, source.limits, max(2, source.width))
 
 
 async def read_chunk(source: Input, offset: int, size: int, lane: Lane) -> Chunk:

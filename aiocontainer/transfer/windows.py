@@ -178,10 +178,8 @@ class Stream(Walker):
                 break
             parts.append(chunk.data)
             end += len(chunk.data)
-        if len(parts) == 2 and chunk and len(parts[0]) <= chunk.start:
-            joined = chunk.buffer[chunk.start - len(parts[0]) :]
-            joined[: len(parts[0])] = parts[0]
-        else:
+        joined = chunk.after(parts[0]) if len(parts) == 2 and chunk else None
+        if joined is None:
             joined = np.concatenate(parts) if end - needed_from < MiB else await in_thread(np.concatenate, parts)
         self._held = [(needed_from, joined.data)]
 
@@ -197,7 +195,7 @@ class Batched(Generic[T]):
     def __aiter__(self) -> Self:
         return self
 
-    def take_ready(self) -> T | None:
+    def _take_ready(self) -> T | None:
         return self._ready.pop() if self._ready else None
 
     async def __anext__(self) -> T:

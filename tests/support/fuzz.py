@@ -4,6 +4,9 @@ The corpus and any failing input are kept in FOLDER. Copy each of those to tests
 """
 
 import asyncio
+import ctypes
+import gc
+import itertools
 import logging
 import os
 import resource
@@ -42,7 +45,15 @@ def main(name, seconds, folder, *flags):
     resource.setrlimit(resource.RLIMIT_AS, (used + (4 << 30),) * 2)
     limits = [f"-max_total_time={seconds}", "-max_len=8192", "-timeout=10", "-rss_limit_mb=1536"]
     arguments = [name, *limits, f"-artifact_prefix={folder}/{name}-", "-print_final_stats=1", *flags, str(corpus)]
-    atheris.Setup(arguments, lambda data: run(parser.read(data)))
+    runs = itertools.count()
+
+    def read(data):
+        if not next(runs) % 500:  # a stream's large buffers fragment the heap that libFuzzer shares
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
+        run(parser.read(data))
+
+    atheris.Setup(arguments, read)
     atheris.Fuzz()
 
 

@@ -91,11 +91,11 @@ def assert_same(actual, expected):
         assert actual == expected
 
 
-def python(code, *arguments, timeout=200, **options):
-    """Run code in a fresh interpreter, and insist that it succeeds."""
+def python(code, *arguments, timeout=200, status=0, **options):
+    """Run code in a fresh interpreter, and insist on its exit status."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done
 
 
