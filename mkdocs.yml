@@ -24,10 +24,10 @@ nav:
       - The keyed container: keyed.md
   - Reference:
       - Storage and credentials: storage.md
-      - Guarantees and limits: guarantees.md
       - API: api.md
-      - Benchmarks: benchmarks.md
       - Architecture: architecture.md
+      - Benchmarks: benchmarks.md
+      - Guarantees and limits: guarantees.md
 plugins:
   - search
   - mkdocstrings:

@@ -28,6 +28,7 @@ def main():
         folder.mkdir(exist_ok=True)
         kept = folder / "leads.json"
         leads = json.loads(kept.read_text()) if kept.exists() else {}
+        print(harness.HEADER)
         with harness.slow_link(folder) as environment:
             for name in names:
                 leads[name] = suites[name].run(name, arguments.rounds, folder, environment)

@@ -7,7 +7,7 @@ import os
 import sys
 from functools import partial
 
-from .harness import compare, header, measure
+from .harness import compare, measure, report
 
 ELEMENTS = 50_000_000
 DTYPES = {"float32": "float32", "float16": "float16", "int64": "int64 below 1,000"}
@@ -15,25 +15,29 @@ BLOB_WORK = {"load": "load {}", "save-nosync": "save {}, nobody syncing", "save"
 RECORD_SIZES = {"small": 4 << 10, "medium": 256 << 10, "large": 32 << 20}
 
 
-def blobs(action, dtype, rounds, trial):
+def blobs(action, dtype, name, rounds, trial):
     if "CAFFE2_PYTHON" not in os.environ:
         sys.exit("set CAFFE2_PYTHON to a Python that has torch 1.8.1, as `make bench` does")
     if action == "load":
         trial("prepare", dtype, ELEMENTS, "Caffe2")  # everybody loads the file that Caffe2 wrote
     title, contenders = f"Caffe2: {BLOB_WORK[action].format(DTYPES[dtype])}", ["aiocontainer", "blocking", "Caffe2"]
-    return compare(title, contenders, rounds, ELEMENTS / 1e6, "M elements/s", partial(trial, action, dtype, ELEMENTS))
+    return compare(
+        name, title, contenders, rounds, ELEMENTS / 1e6, "M elements/s", partial(trial, action, dtype, ELEMENTS)
+    )
 
 
-def containers(action, size, rounds, trial):
+def containers(action, size, name, rounds, trial):
     count, method = 4 * ELEMENTS // size, action.removesuffix("-nosync")
     title = f"`{method}`, {count:,} records of {size >> 10:,} KiB{'' if method == action else ', nobody syncing'}"
-    return compare(title, ["keyed", "ZIP"], rounds, count * size / 1e9, "GB/s", partial(trial, action, size, count))
+    return compare(
+        name, title, ["keyed", "ZIP"], rounds, count * size / 1e9, "GB/s", partial(trial, action, size, count)
+    )
 
 
-def footprints(_rounds, trial):
-    header(f"Caffe2 round trip of {2 * ELEMENTS:,} elements", "MiB beyond the array")
+def footprints(name, _rounds, trial):
     for dtype, label in DTYPES.items():
-        print(f"| {label} | {trial('footprint', dtype, 2 * ELEMENTS, 'aiocontainer') / 2**20:.0f} |", flush=True)
+        extra = trial("footprint", dtype, 2 * ELEMENTS, "aiocontainer") / 2**20
+        report(name, f"Caffe2: round trip of {2 * ELEMENTS:,} {label}", f"{extra:.0f} MiB extra")
 
 
 NAMES = {
@@ -54,4 +58,4 @@ def run(name, rounds, folder, environment):
         arguments = "-m", "benchmarks.caffe2_trial", folder, action, contender, kind, count
         return measure(environment, *arguments, python=python)[0]
 
-    return NAMES[name](rounds, trial)
+    return NAMES[name](name, rounds, trial)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import aiocontainer as ac
 
 from . import distributed, models
-from .harness import compare, far, header, measure
+from .harness import compare, far, measure, report
 from .rows import ROWS
 
 FOOTPRINTS = [
@@ -50,13 +50,14 @@ def write_distributed_inputs(folder, row):
 
 
 def footprints(environment):
-    header("Work", "Extra MiB, default limits", "Extra MiB, 64 MiB limit", "Longest heartbeat wait, ms")
     for case in FOOTPRINTS:
         default, small = (measure(environment, "-m", "benchmarks.footprint", *case, limit) for limit in ("256", "64"))
         wait = 1000 * max(default[1], small[1])
-        print(f"| {', '.join(case)} | {default[0] / 2**20:.0f} | {small[0] / 2**20:.0f} | {wait:.0f} |", flush=True)
+        extra = f"{default[0] / 2**20:.0f} MiB extra, or {small[0] / 2**20:.0f} under a limit of 64"
+        report("footprint", ", ".join(case), f"{extra}; longest stall {wait:.0f} ms")
     code = "import time; start = time.perf_counter(); import aiocontainer; print(time.perf_counter() - start)"
-    print(f"\n`import aiocontainer`: {statistics.median(measure(environment, '-c', code)[0] for _ in range(7)):.3f} s")
+    seconds = statistics.median(measure(environment, "-c", code)[0] for _ in range(7))
+    report("footprint", "`import aiocontainer`", f"{1000 * seconds:.0f} ms")
 
 
 NAMES = [*ROWS, "footprint"]
@@ -76,4 +77,4 @@ def run(name, rounds, folder, environment):
     def trial(contender):
         return measure(far(environment) if row.far else environment, "-m", "benchmarks.trial", name, contender)[0]
 
-    return compare(row.title, row.contenders, rounds, models.nbytes(row.model) / 1e9, "GB/s", trial)
+    return compare(name, row.title, row.contenders, rounds, models.nbytes(row.model) / 1e9, "GB/s", trial)

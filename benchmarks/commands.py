@@ -17,6 +17,8 @@ _TOKENS = "tokens-plain-0.tfrecord"
 #: The title, the command, its source and destination, and the script.
 NAMES = {
     "cli-ls": ("`ls` of a checkpoint", "ls", "large.pt", None, _LIST),
+    "cli-ls-tiny": ("`ls` of a tiny checkpoint", "ls", "tiny.pt", None, _LIST),
+    "cli-ls-many": ("`ls` of 20,000 tensors", "ls", "many.pt", None, _LIST),
     "cli-verify": ("`verify` of a checkpoint", "verify", "large.pt", None, "ac.load(source)"),
     "cli-convert": ("`convert` to safetensors", "convert", "large.pt", "out.safetensors", _CONVERT),
     "cli-convert-back": ("`convert` from safetensors", "convert", "large.safetensors", "out.pt", _CONVERT),
@@ -30,7 +32,7 @@ MAIN = NAMES
 
 def run(name, rounds, folder, environment):
     title, command, source, dest, script = NAMES[name]
-    checkpoints.write_inputs(folder, ["large"])
+    checkpoints.write_inputs(folder, ["tiny", "many", "large"])
     record_data.write(folder, "tokens", "plain")
     file = folder / source.rpartition("/")[2]
     script = f"from aiocontainer import blocking as ac\nsource, dest = {source!r}, {dest!r}\n{script}"
@@ -51,4 +53,4 @@ def run(name, rounds, folder, environment):
         os.sync()
         return seconds
 
-    return harness.compare(title, arguments, rounds, file.stat().st_size / 1e9, "GB/s", trial)
+    return harness.compare(name, title, arguments, rounds, file.stat().st_size / 1e9, "GB/s", trial)

@@ -56,31 +56,27 @@ def measure(environment, *arguments, python=sys.executable):
     return [float(number) for number in done.stdout.splitlines()[-1].split()]
 
 
-_columns = []
+HEADER = "| Row | Work | aiocontainer | Its lead over the others: median (range) |\n|---|---|---|---|"
 
 
-def header(*columns):
-    """Start a table, unless it is the one that is being printed."""
-    if list(columns) != _columns:
-        _columns[:] = columns
-        print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+def report(row, work, ours, others=""):
+    print(f"| `{row}` | {work} | {ours} | {others} |", flush=True)
 
 
-def compare(title, contenders, rounds, work, unit, run):
+def compare(row, title, contenders, rounds, work, unit, run):
     """`run(contender)` gives seconds. Returns the leads: a contender's time over the first one's in each round."""
     seconds, order = {contender: [] for contender in contenders}, list(contenders)
-    ours, leads = seconds[order[0]], {}
+    first = order[0]
     for _ in range(rounds):
         for contender in order:
             seconds[contender].append(run(contender))
         order.append(order.pop(0))
-    header("Work", "Contender", "Seconds", "Speed", "Lead of the first: median (range)")
-    for index, (contender, times) in enumerate(seconds.items()):
-        leads[contender] = ratios = np.divide(times, ours).tolist()
-        median = statistics.median(times)
-        lead = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if index else ""
-        speed = f"{work / median:.2f}" if work < 100 * median else f"{work / median:,.0f}"
-        print(f"| {'' if index else title} | {contender} | {median:.4f} | {speed} {unit} | {lead} |", flush=True)
+    ours = seconds.pop(first)
+    leads = {contender: np.divide(times, ours).tolist() for contender, times in seconds.items()}
+    median = statistics.median(ours)
+    speed = f"{work / median:.2f}" if work < 100 * median else f"{work / median:,.0f}"
+    others = (f"{name} {statistics.median(x):.2f}x ({min(x):.2f} to {max(x):.2f})" for name, x in leads.items())
+    report(row, title, f"{1000 * median:,.{int(median < 0.1)}f} ms, {speed} {unit}", "<br>".join(others))
     return leads
 
 

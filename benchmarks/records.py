@@ -32,6 +32,9 @@ class Row(NamedTuple):
     decode: bool = True
     #: Of the kind's records, the part that the work covers.
     part: float = 1
+    cold: bool = False
+    #: With 150 ms for each request.
+    far: bool = False
 
 
 def _rows(kind):
@@ -70,14 +73,19 @@ def _rows(kind):
     if kind in ("scalars", "tokens"):
         rows["gzip"] = Row(f"GZIP, raw records, {title}", kind, raw | tf, "gzip", decode=False)
         rows["columns"] = Row(f"`write_columns`, {title}", kind, encoders, part=1 / 20)
+    if kind == "scalars":
+        few = record_data.WARM_UP_RECORDS / KINDS[kind].records
+        rows["few"] = Row(f"Decode 200 records of {title}", kind, ours | others | tf, "few-small", part=few)
     if kind == "tokens":
+        rows["cold"] = Row(f"Decode {title}, cold cache", kind, ours | tf, cold=True)
+        rows["far"] = Row(f"Decode {title}, 150 ms link", kind, link, far=True)
         rows["remote-shuffle"] = Row(f"Shuffle and decode {title}, {REMOTE}", kind, link, "shards")
     return {f"{name}-{kind}": row for name, row in rows.items()}
 
 
 ROWS = {name: row for kind in KINDS for name, row in _rows(kind).items()}
 NAMES = [*ROWS, "dataset-footprint"]
-MAIN = [*(name for name, row in ROWS.items() if row.kind in USUAL), "dataset-footprint"]
+MAIN = NAMES
 
 
 def trial(name, contender):
@@ -89,14 +97,14 @@ def trial(name, contender):
         job = contenders.Job(row.kind, files, row.decode, row.form == "shards", row.form == "gzip")
         work = row.contenders[contender](job)
         for path in paths:
-            harness.cache(path)
+            (harness.evict if row.cold else harness.cache)(path)
         gc.collect()
         harness.wake_memory(0)
         start = time.perf_counter()
         count = work()
         seconds = time.perf_counter() - start
         (folder / "written.tfrecord").unlink(missing_ok=True)
-    assert count in (None, KINDS[row.kind].records * row.part), count
+    assert count in (None, round(KINDS[row.kind].records * row.part)), count
     print(seconds)
 
 
@@ -116,19 +124,20 @@ def footprint(shuffle, copies):
 
 
 def footprints(environment):
-    harness.header("Decode tokens", "Seconds from process start to the first batch", "Peak MiB of the process")
     for shuffle, copies in (False, 1), (False, 10), (True, 1), (True, 10):
         runs = [
             (time.time(), *harness.measure(environment, "-m", __spec__.name, "--footprint", shuffle, copies))
             for _ in range(3)
         ]
         first, peak = statistics.median(run[1] - run[0] for run in runs), statistics.median(run[2] for run in runs)
-        print(f"| {'shuffled' if shuffle else 'in order'}, {0.82 * copies:.1f} GB | {first:.2f} | {peak / 2**20:.0f} |")
+        work = f"Decode tokens, {'shuffled' if shuffle else 'in order'}, {0.82 * copies:.1f} GB"
+        harness.report("dataset-footprint", work, f"first batch after {first:.2f} s; peak {peak / 2**20:.0f} MiB")
 
 
 def run(name, rounds, folder, environment):
     def measure(contender):
-        return harness.measure(environment, "-m", __spec__.name, "--trial", name, contender)[0]
+        link = harness.far(environment) if row.far else environment
+        return harness.measure(link, "-m", __spec__.name, "--trial", name, contender)[0]
 
     row = ROWS.get(name, ROWS["shuffle-tokens"])
     for form in row.form, f"{row.form}-small":
@@ -140,7 +149,7 @@ def run(name, rounds, folder, environment):
             if contender.startswith("aiocontainer"):
                 measure(contender)
     thousands = KINDS[row.kind].records * row.part / 1e3
-    return harness.compare(row.title, row.contenders, rounds, thousands, "k records/s", measure)
+    return harness.compare(name, row.title, row.contenders, rounds, thousands, "k records/s", measure)
 
 
 if __name__ == "__main__":

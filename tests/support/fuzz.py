@@ -4,9 +4,6 @@ The corpus and any failing input are kept in FOLDER. Copy each of those to tests
 """
 
 import asyncio
-import ctypes
-import gc
-import itertools
 import logging
 import os
 import resource
@@ -26,9 +23,9 @@ def main(name, seconds, folder, *flags):
     corpus = Path(folder, name)
     corpus.mkdir(parents=True, exist_ok=True)
     os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=f"{folder}/kernels")
-    # numba cannot compile instrumented functions.
-    kernels = [f"aiocontainer.{module}" for module in ("arrays.kernels", "arrays.varints", "tfrecord.decode_kernel")]
-    with atheris.instrument_imports(include=["aiocontainer"], exclude=kernels):
+    # numba cannot compile instrumented functions, and atheris leaks the array of each comparison that `layout` makes.
+    untraced = "arrays.kernels", "arrays.varints", "tfrecord.decode_kernel", "tfrecord.layout"
+    with atheris.instrument_imports(include=["aiocontainer"], exclude=[f"aiocontainer.{each}" for each in untraced]):
         import aiocontainer.checkpoint.convert
         import aiocontainer.tfrecord.decoder  # noqa: F401
 
@@ -45,15 +42,7 @@ def main(name, seconds, folder, *flags):
     resource.setrlimit(resource.RLIMIT_AS, (used + (4 << 30),) * 2)
     limits = [f"-max_total_time={seconds}", "-max_len=8192", "-timeout=10", "-rss_limit_mb=1536"]
     arguments = [name, *limits, f"-artifact_prefix={folder}/{name}-", "-print_final_stats=1", *flags, str(corpus)]
-    runs = itertools.count()
-
-    def read(data):
-        if not next(runs) % 500:  # a stream's large buffers fragment the heap that libFuzzer shares
-            gc.collect()
-            ctypes.CDLL(None).malloc_trim(0)
-        run(parser.read(data))
-
-    atheris.Setup(arguments, read)
+    atheris.Setup(arguments, lambda data: run(parser.read(data)))
     atheris.Fuzz()
 
 
