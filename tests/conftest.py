@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import uuid
 
 import pytest
@@ -9,6 +10,9 @@ from .support.command import command  # noqa: F401
 from .support.mock import MockServer
 
 pytest.register_assert_rewrite("tests.support.helpers")
+
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # No client may find the developer's account, a metadata address or a real endpoint.
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:

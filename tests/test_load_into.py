@@ -187,3 +187,19 @@ async def test_staging_reuses_a_few_buffers(monkeypatch):
     assert 0 < sum(allocated) < 20 * MiB
     assert_same(loaded, state)
     assert loaded["view"].data_ptr() == loaded["base"].data_ptr() + 20
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_matrices_in_either_order(tmp_path, seed):
+    def in_any_order(tensor):
+        return tensor.t().contiguous().t() if rng.random() < 0.6 else tensor
+
+    rng = np.random.default_rng(seed)
+    shape = rng.choice([1, 15, 16, 255, 257, 1024, 1500], 2).tolist()
+    dtype = [torch.uint8, torch.bfloat16, torch.float32, torch.complex64][seed % 4]
+    saved = in_any_order(torch.from_numpy(rng.integers(0, 200, shape)).to(dtype))
+    for name in "a.pt", "a.safetensors":
+        await ac.save({"w": saved}, tmp_path / name, durable=False)
+        target = in_any_order(torch.zeros(shape[0] + 2, shape[1] + 3, dtype=dtype))
+        await ac.load_into(tmp_path / name, {"w": target[1:-1, 2:-1]})
+        assert torch.equal(target, torch.nn.functional.pad(saved, (2, 1, 1, 1)))

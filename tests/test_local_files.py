@@ -1,13 +1,18 @@
+import errno
+import fcntl
 import io
 import os
 import stat
+import time
 
 import numpy as np
 import pytest
 
 import aiocontainer as ac
+from aiocontainer.storage import direct
+from aiocontainer.transfer import input as input_module
 
-from .support.helpers import MiB, chunked, torch_bytes
+from .support.helpers import MiB, assert_same, chunked, torch_bytes
 
 OLD, NEW = {"w": np.zeros(5)}, {"w": np.ones(5 * MiB)}
 
@@ -75,3 +80,37 @@ async def test_unusable_locations(tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
         await ac.load(tmp_path / "\x1b[2J")
     assert "\x1b" not in str(caught.value)
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+@pytest.mark.parametrize("disk", ["fast", "slow", "refusing"])
+async def test_a_cold_file_gives_the_same_values(tmp_path, monkeypatch, name, disk):
+    def preadv(descriptor, buffers, offset, flags=0):
+        if flags and sum(map(len, buffers)) == 1:  # cold, also on a file system that has no cache to leave
+            raise BlockingIOError
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            direct_reads.append(offset)
+            time.sleep(0.15 * (disk == "slow"))
+            if disk == "refusing":
+                raise OSError(errno.EINVAL, "not aligned")
+        return real(descriptor, buffers, offset, flags)
+
+    rng, real, direct_reads = np.random.default_rng(0), os.preadv, []
+    state = {f"w{size}": rng.integers(0, 256, size, np.uint8) for size in (3, 21_000_001, 70_001, 9, 19_000_003)}
+    await ac.save(state, path := tmp_path / name)
+    monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(input_module, "CORES", 2)
+    if disk == "fast":
+        monkeypatch.setattr(direct, "_SLOWEST", 0)
+    evict(path)
+    assert_same(await ac.load(path), state)
+    assert len(direct_reads) >= 19 if disk == "fast" else 0 < len(direct_reads) <= 2
+    targets = {key: np.zeros(len(array), np.int16) for key, array in state.items()}
+    await ac.load_into(path, targets, cast=True)
+    assert all(np.array_equal(targets[key], array) for key, array in state.items())

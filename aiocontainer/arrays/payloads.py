@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..runtime.buffers import byte_view
 from ..runtime.limits import MiB
 from .dtypes import DType, of_array
-from .strided import View, slabs
+from .strided import View, copy_array, slabs
 
 PIECE = 2 * MiB
 
@@ -24,7 +24,7 @@ class Produced:
     """Bytes that are made piece by piece, in a worker thread."""
 
     nbytes: int
-    pieces: Callable[[], Iterator[bytes]]
+    pieces: Callable[[], Iterator[bytes | bytearray]]
 
 
 Payload: TypeAlias = memoryview | Produced
@@ -77,9 +77,11 @@ def dense_payload(array: NDArray[Any], dtype: DType) -> Payload:
     if array.flags.c_contiguous and array.dtype.isnative:
         return byte_view(array)
 
-    def pieces() -> Iterator[bytes]:
+    def pieces() -> Iterator[bytearray]:
         for index in slabs(array.shape, PIECE // dtype.size):
-            yield array[index].astype(dtype.numpy, copy=False).tobytes()
+            piece = bytearray((slab := array[index]).nbytes)
+            copy_array(np.ndarray(slab.shape, dtype.numpy, piece), slab)
+            yield piece
 
     return Produced(array.nbytes, pieces)
 

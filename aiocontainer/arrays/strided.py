@@ -1,5 +1,6 @@
 """The geometry of a tensor within its storage. Offsets and strides count elements, and are never negative."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from numbers import Integral
@@ -13,6 +14,8 @@ from .dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[slice, ...]
+
+_TILE = 256
 
 
 def row_major(shape: Shape) -> Shape:
@@ -138,3 +141,19 @@ def resolve_bits(view: View, array: NDArray[Any]) -> NDArray[Any]:
     if view.conj:
         array = np.conj(array)
     return np.negative(array) if view.neg else array
+
+
+def copy_array(out: NDArray[Any], source: NDArray[Any]) -> None:
+    """`np.copyto`, but several times as fast where one matrix is stored by rows and the other by columns."""
+    if out.ndim == 2 and out.strides[0] < out.strides[1]:
+        out, source = out.T, source.T
+    if out.ndim != 2 or min(out.shape) < 16 or source.strides[0] >= source.strides[1]:
+        return np.copyto(out, source, casting="unsafe")
+    # Columns that lie a power of two apart evict one another from the cache, so each tile is first spaced out.
+    rows, columns = min(out.shape[0], _TILE), min(out.shape[1], _TILE)
+    spaced = np.empty((columns, rows + 64 // source.itemsize), source.dtype).T
+    for row, column in itertools.product(range(0, out.shape[0], rows), range(0, out.shape[1], columns)):
+        box = slice(row, row + rows), slice(column, column + columns)
+        tile = spaced[: out.shape[0] - row, : out.shape[1] - column][:rows]
+        tile[...] = source[box]
+        np.copyto(out[box], tile, casting="unsafe")

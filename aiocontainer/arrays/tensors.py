@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from ..errors import UsageError
 from . import staging
 from .dtypes import BY_NAME, DType
-from .payloads import Payload, Produced, memory_at
+from .payloads import Payload, Produced, dense_payload, memory_at
 from .strided import View
 
 TO_TORCH: dict[DType, torch.dtype] = {
@@ -57,14 +58,25 @@ def own_bytes(tensor: torch.Tensor) -> memoryview | None:
     return None
 
 
+def own_array(tensor: torch.Tensor) -> NDArray[Any] | None:
+    """The tensor's memory with any strides, if that holds its values and can be reached from the host."""
+    if not staging.is_host(tensor.device) or tensor.is_conj() or tensor.is_neg():
+        return None
+    storage = tensor.untyped_storage()
+    return view_of(tensor).over(memory_at(storage.data_ptr(), storage.nbytes(), storage))
+
+
 def check_allocated(tensor: torch.Tensor, what: str) -> None:
     if view_of(tensor).byte_range()[1] > tensor.untyped_storage().nbytes():
         raise UsageError(f"{what} has had its memory freed, as FSDP does with the parameters that it shards")
 
 
 def tensor_payload(tensor: torch.Tensor) -> Payload:
-    direct = own_bytes(tensor)
-    return Produced(tensor.nbytes, partial(staging.tensor_pieces, tensor.detach())) if direct is None else direct
+    if (direct := own_bytes(tensor)) is not None:
+        return direct
+    if (array := own_array(tensor)) is not None:
+        return dense_payload(array, FROM_TORCH[tensor.dtype])
+    return Produced(tensor.nbytes, partial(staging.tensor_pieces, tensor.detach()))
 
 
 def payload_maker(device: torch.device) -> Callable[[torch.UntypedStorage], Payload]:

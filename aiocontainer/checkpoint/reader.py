@@ -1,6 +1,7 @@
 """`Checkpoint`: an open checkpoint of any format, read in whole or in part."""
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -104,7 +105,7 @@ class Checkpoint(Handle):
             materializer.reserve_tensors(references_in(tree), reads)
             return tree
 
-        return await self._materialize(plan, progress)
+        return await self._materialize(plan, progress, items=self._items() if keys is None else math.inf)
 
     async def read(self, key: str, index: Any = ..., *, progress: ProgressCallback | None = None) -> Any:
         """One tensor, or the part that a basic index such as `np.s_[1000:2000]` selects."""
@@ -188,6 +189,13 @@ class Checkpoint(Handle):
                 self._cataloged = Catalog(self._contents.tree)
         return self._cataloged
 
+    def _items(self) -> float:
+        """What a whole load builds. Imports, devices and the caller's classes may each take any time."""
+        imported = hasattr(sys.modules.get(f"{__package__}.materialize_torch"), "TorchMaterializer")
+        if (self._as_torch and not imported) or self._device is not None or self._allow:
+            return math.inf
+        return self._contents.items
+
     def _unverified(self, catalog: Catalog, slices: set[StorageRef]) -> list[str]:
         return catalog.keys_on(lambda storage: storage in slices or not storage.file.has_checksum(storage))
 
@@ -205,6 +213,7 @@ class Checkpoint(Handle):
         plan: Callable[[Materializer, Reads], Any],
         progress: ProgressCallback | None,
         lane: Lane | None = None,
+        items: float = math.inf,
     ) -> Any:
         def prepare() -> tuple[Materializer, Any]:
             materializer = self._materializer(self._as_torch, self._device)
@@ -214,9 +223,9 @@ class Checkpoint(Handle):
         with callers_streams(), located(self._contents.name):
             if self._contents.confirm_sizes:
                 await self._contents.confirm_sizes()
-            materializer, tree = await build_in_thread(prepare)
+            materializer, tree = await build_in_thread(prepare, items=items)
             await self._run(reads, progress, lane)
-            return await build_in_thread(materializer.rebuild, tree)
+            return await build_in_thread(materializer.rebuild, tree, items=items)
 
     async def _run(self, reads: Reads, progress: ProgressCallback | None, lane: Lane | None = None) -> list[StorageRef]:
         try:

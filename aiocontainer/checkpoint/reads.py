@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..archive.archive import Target
 from ..arrays.dtypes import BYTE
-from ..arrays.strided import Box, View, resolve_bits
+from ..arrays.strided import Box, View, copy_array, resolve_bits
 from ..runtime.buffers import byte_view
 from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, Limits
@@ -41,15 +41,19 @@ class _ShardFill(NamedTuple):
 
 def _fill_array(view: View, target: NDArray[Any], position: int, window: memoryview) -> None:
     for box, part in view.within(position, len(window)):
-        np.copyto(target[box] if box else target, resolve_bits(view, part.over(window)), casting="unsafe")
+        copy_array(target[box] if box else target, resolve_bits(view, part.over(window)))
 
 
 def filler(view: View, target: Any) -> Deliver:
     """What copies `view` into `target`, an array or a tensor, from windows of its storage."""
     if isinstance(target, np.ndarray):
         return partial(_fill_array, view, target)
-    from ..arrays import staging
+    from ..arrays import staging, tensors
 
+    # numpy costs less for each window than torch, which would also start threads of its own from ours.
+    as_stored = tensors.FROM_TORCH[target.dtype] is view.dtype and not (view.conj or view.neg)
+    if as_stored and (array := tensors.own_array(target)) is not None:
+        return partial(_fill_array, view, array)
     return partial(staging.fill_tensor, view, target.detach())
 
 

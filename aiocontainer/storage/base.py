@@ -1,13 +1,16 @@
 """What a user's source or sink must offer, and the richer forms that the transfer layer drives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from ..errors import TruncatedError, UsageError
 from ..runtime.limits import KiB, Limits, MiB
 from .names import display_name
+
+ReadAt: TypeAlias = Callable[[int, memoryview], None]
 
 
 @runtime_checkable
@@ -84,6 +87,10 @@ class LocalSource(OpenSource, ABC):
     @abstractmethod
     def read_at(self, offset: int, out: memoryview) -> None:
         """Fill `out` from one range, which lies within `size`."""
+
+    def reader(self, start: int, size: int) -> AbstractContextManager[ReadAt]:
+        """The quickest `read_at` for going through this range in order, once."""
+        return nullcontext(self.read_at)
 
     def read_if_at_hand(self, offset: int, buffers: Sequence[memoryview]) -> bool:
         """Fill `buffers` from one range only if that takes no waiting, so that the loop may do it."""

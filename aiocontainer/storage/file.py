@@ -9,14 +9,15 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import IO
 
 from ..errors import SourceChangedError, os_errors
 from ..runtime.limits import MiB
 from ..runtime.tasks import in_thread
 from . import partials
-from .base import LocalSource, PartSink, WriteMode
+from .base import LocalSource, PartSink, ReadAt, WriteMode
+from .direct import DirectReads
 
 _MAX_BUFFERS_PER_CALL = 1024
 
@@ -32,6 +33,7 @@ class FileSource(LocalSource):
         self.name, self._file, self._start, self._owned = name, file, start, owned
         status = self._status()
         self.size, self.version = max(0, status.st_size - start), _version(status)
+        self._direct = DirectReads() if owned and not start else None
 
     def read_at(self, offset: int, out: memoryview) -> None:
         while out:
@@ -43,6 +45,11 @@ class FileSource(LocalSource):
             if not count:
                 raise self.ended_early(offset)
             offset, out = offset + count, out[count:]
+
+    def reader(self, start: int, size: int) -> AbstractContextManager[ReadAt]:
+        if self._direct is None:
+            return super().reader(start, size)
+        return self._direct.reader(self._file.fileno(), start, size, self.read_at)
 
     def read_if_at_hand(self, offset: int, buffers: Sequence[memoryview]) -> bool:
         try:

@@ -15,8 +15,8 @@ from ..runtime.checksums import crc32, crc32_share
 from ..runtime.limits import KiB, Lane, Limits, MiB
 from ..runtime.progress import Progress
 from ..runtime.tasks import CORES, Tasks, in_thread
-from ..storage.base import AsyncSource, LocalSource, RangeSource
-from .plan import Request, Segment, Span, plan
+from ..storage.base import AsyncSource, LocalSource, RangeSource, ReadAt
+from .plan import Request, Segment, Span, in_runs, plan
 from .ring import Ring
 
 _LARGEST_BLOCK = 8 * MiB
@@ -117,6 +117,9 @@ class Input:
             # What goes straight to its place takes no memory. Equal rounds leave no worker idle in the last.
             rounds = -(-total // (self.width * (_LARGEST_LOCAL_REQUEST if self.local else _LARGEST_REQUEST))) or 1
             block_size = max(MiB, (total + (total >> 7)) // (rounds * self.width))
+        # Local bytes are staged a little at a time, in memory that stays in the core's cache.
+        if self.local and self.ring is None:
+            most_staged = min(most_staged, _FITS_IN_CACHE)
         if self.split_above is not None:
             block_size = min(block_size, max(self.split_above, 64 * KiB))
         # A small read from the page cache is done sooner than a thread wakes.
@@ -126,21 +129,22 @@ class Input:
         async with Tasks() as tasks:
             self._fetches.add(tasks)
             try:
-                for request in plan(spans, block_size, most_staged, self.split_above or whole):
-                    if request.offset + request.size > self.size:
-                        reason = f"the file ends here, before byte {request.offset + request.size}"
+                requests = plan(spans, block_size, most_staged, self.split_above or whole)
+                for run in in_runs(requests, block_size if self.local else 0):
+                    if (end := max([request.end for request in run])) > self.size:
+                        reason = f"the file ends here, before byte {end}"
                         raise TruncatedError(reason, source=self.name, offset=self.size)
                     source = self._sources[next(self._turn) % len(self._sources)]
-                    if small and self._read_if_at_hand(source, request, checksum, progress):
+                    while small and run and self._read_if_at_hand(source, run[0], checksum, progress):
+                        del run[0]
+                    if not run:
                         continue
-                    memory = request.staged_size
+                    memory = max([request.staged_size for request in run])
                     if isinstance(source, AsyncSource) and source.copies:
-                        memory += request.size
+                        memory += run[0].size
                     await tasks.wait_until_below(self.width)
                     await lane.take(memory)
-                    tasks.start(
-                        self._run(source, request, checksum, not whole, progress), partial(lane.give_back, memory)
-                    )
+                    tasks.start(self._run(source, run, checksum, not whole, progress), partial(lane.give_back, memory))
                 await tasks.join()
             finally:
                 self._fetches.discard(tasks)
@@ -174,15 +178,16 @@ class Input:
         return True
 
     async def _run(
-        self, source: RangeSource, request: Request, checksum: bool, fresh: bool, progress: Progress | None
+        self, source: RangeSource, run: list[Request], checksum: bool, fresh: bool, progress: Progress | None
     ) -> None:
         self._check_open()
-        ring, size = self.ring, request.staged_size
+        ring, size = self.ring, max([request.staged_size for request in run])
         room = await ring.take(size) if ring else scratch(size)
-        buffers = _buffers(request, room)
         if isinstance(source, LocalSource):
-            await in_thread(self._read_local, source, request, buffers, checksum)
+            await in_thread(self._read_local, source, run, room, checksum, fresh)
         else:
+            (request,) = run
+            buffers = _buffers(request, room)
             if request.size - size >= MiB and fresh:
                 await in_thread(_touch, buffers)
             await source.read(request.offset, buffers)
@@ -191,25 +196,33 @@ class Input:
         if ring:
             ring.give_back(room)
         if progress:
-            progress.advance(request.size)
+            progress.advance(sum([request.size for request in run]))
 
-    def _read_local(self, source: LocalSource, request: Request, buffers: list[memoryview], checksum: bool) -> None:
-        waited = _watch_for_waits()
-        for segment, buffer in zip(request.segments, buffers, strict=True):
-            if segment.out is None or not checksum:
-                source.read_at(segment.offset, buffer)
-                self._absorb(segment, buffer, checksum)
-                continue
-            crc = 0
-            for start in range(0, len(buffer), _FITS_IN_CACHE):
-                chunk = buffer[start : start + _FITS_IN_CACHE]
-                source.read_at(segment.offset + start, chunk)
-                crc = crc32(chunk, crc)
-            self._add_crc(*segment.pieces[0], crc)
+    def _read_local(
+        self, source: LocalSource, run: list[Request], room: memoryview, checksum: bool, once: bool
+    ) -> None:
+        waited, size = _watch_for_waits(), sum([request.size for request in run])
+        in_one_piece = run[-1].end - run[0].offset <= size + (size >> 3)
+        with source.reader(run[0].offset, size if once and in_one_piece else 0) as read_at:
+            for request in run:
+                for segment, buffer in zip(request.segments, _buffers(request, room), strict=True):
+                    self._read_segment(read_at, segment, buffer, checksum)
         source.check_unchanged()
         # One reader a core is fastest from the page cache. A disk or a network file system wants a queue.
-        if waited(sum(len(segment.pieces) for segment in request.segments)):
+        pieces = sum(len(segment.pieces) for request in run for segment in request.segments)
+        if waited(pieces) or read_at != source.read_at:
             self._local_readers = _MOST_LOCAL_READERS
+
+    def _read_segment(self, read_at: ReadAt, segment: Segment, buffer: memoryview, checksum: bool) -> None:
+        if segment.out is None or not checksum:
+            read_at(segment.offset, buffer)
+            return self._absorb(segment, buffer, checksum)
+        crc = 0
+        for start in range(0, len(buffer), _FITS_IN_CACHE):
+            chunk = buffer[start : start + _FITS_IN_CACHE]
+            read_at(segment.offset + start, chunk)
+            crc = crc32(chunk, crc)
+        self._add_crc(*segment.pieces[0], crc)
 
     def _absorb_all(self, request: Request, buffers: list[memoryview], checksum: bool) -> None:
         for segment, buffer in zip(request.segments, buffers, strict=True):

@@ -13,6 +13,7 @@ WINDOW = MiB
 _SMALLEST_DIRECT = 64 * KiB  # below this a copy costs less than a buffer of its own in the request
 _GAP_ALWAYS_READ = KiB
 _MOST_PIECES = 4096
+_LONGEST_RUN = 32
 
 
 class Span:
@@ -46,8 +47,12 @@ class Request:
         self.segments: list[Segment] = []
 
     @property
+    def end(self) -> int:
+        return self.segments[-1].end
+
+    @property
     def size(self) -> int:
-        return self.segments[-1].end - self.offset
+        return self.end - self.offset
 
     @property
     def staged_size(self) -> int:
@@ -93,3 +98,19 @@ def plan(spans: Iterable[Span], block_size: int, most_staged: int, never_split: 
                 break
     if count:
         yield request
+
+
+def in_runs(requests: Iterable[Request], size: int) -> Iterator[list[Request]]:
+    """Requests for one thread to do in a row: about `size` bytes, and few enough to be planned without a stall."""
+    run, room, pieces = list[Request](), size, 0
+    for request in requests:
+        if run and request.size > room:
+            yield run
+            run, room, pieces = [], size, 0
+        run.append(request)
+        room, pieces = room - request.size, pieces + sum([len(segment.pieces) for segment in request.segments])
+        if room < WINDOW or pieces >= _MOST_PIECES // 4 or len(run) == _LONGEST_RUN:
+            yield run
+            run, room, pieces = [], size, 0
+    if run:
+        yield run

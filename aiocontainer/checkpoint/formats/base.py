@@ -1,5 +1,6 @@
 """What the one restore path and the one save path need from a format."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from ...transfer.input import Input
 from ...transfer.output import Piece
 from ...transfer.plan import Deliver, Span
 from ..nodes import StorageRef
+
+#: About what one tensor takes in a pickle or header.
+ITEM_SIZE = 50
 
 
 class Extent(NamedTuple):
@@ -86,7 +90,8 @@ class FlatFile(TensorFile):
             spans += [span for part in partial for span in part.spans(part.storage.place.offset)]
             return sorted((span for span in spans if span.size), key=lambda span: span.offset)
 
-        await self.source.fetch(await build_in_thread(plan), checksum=False, progress=progress, lane=lane)
+        spans = await build_in_thread(plan, items=math.inf if partial else len(whole))
+        await self.source.fetch(spans, checksum=False, progress=progress, lane=lane)
         return []
 
 
@@ -101,6 +106,8 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)
     #: The ZIP files that hold the storages.
     archives: list[Archive] = field(default_factory=list)
+    #: For `build_in_thread`: about how many tensors' worth of work the tree is.
+    items: float = math.inf
     #: For a format that opens its files late: makes sure that they hold the storages, before those get memory.
     confirm_sizes: Callable[[], Awaitable[None]] | None = None
 

@@ -18,7 +18,7 @@ from ...runtime.limits import MiB
 from ...transfer.input import Input
 from ...transfer.output import Piece
 from ..nodes import StorageRef, TensorRef
-from .base import Contents, Draft, Extent, FlatFile
+from .base import ITEM_SIZE, Contents, Draft, Extent, FlatFile
 
 MAX_HEADER = 100_000_000  # the same as the reference library's
 _METADATA = "__metadata__"
@@ -38,7 +38,7 @@ async def read(source: Input, head: bytes) -> Contents:
             raise LimitError(f"the safetensors header has {end} bytes; the limit is {MAX_HEADER}")
         if end > len(head):
             head += await source.read(len(head), end - len(head))
-        return await build_in_thread(_parse, source, head[8:end])
+        return await build_in_thread(_parse, source, head[8:end], items=end / ITEM_SIZE)
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def _parse(source: Input, text: bytes) -> Contents:
         raise TruncatedError(f"this safetensors file is cut short: it has {source.size} of its {position} bytes")
     if position < source.size:
         raise FormatError(f"{source.size - position} bytes follow the last tensor", offset=position)
-    return Contents(source.name, "safetensors", tree, storages, metadata)
+    return Contents(source.name, "safetensors", tree, storages, metadata, items=len(tree))
 
 
 def _reference(name: str, description: Any, file: FlatFile, data_start: int) -> TensorRef:

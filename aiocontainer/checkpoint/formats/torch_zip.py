@@ -24,7 +24,7 @@ from ..pickles.storages import Storages
 from ..pickles.values import read_pickle
 from ..pickles.writer import dump
 from . import block_crcs
-from .base import Contents, Draft, Partial, TensorFile
+from .base import ITEM_SIZE, Contents, Draft, Partial, TensorFile
 
 MAX_PICKLE = 4 * GiB
 _MAX_PICKLE_INFLATION = 50
@@ -56,6 +56,9 @@ class _ZipFile(TensorFile):
                 ranged.append(part)
             else:
                 records.append((storage.place, part.deliver))
+        if not ranged:
+            await self.archive.read(records, progress, lane)
+            return []
         jobs = [self.archive.read(records, progress, lane)] if records else []
         await gather([*jobs, self._read_ranges(ranged, crcs, progress, lane)], 2)
         return [part.storage for part in ranged if part.storage not in crcs]
@@ -116,12 +119,13 @@ async def read(archive: Archive, *, lacking_records: bool = False) -> Contents:
     order = bytes(records.get("byteorder", b"little"))
     if order not in (b"little", b"big"):
         raise FormatError(f"the byte order is {order!r}, not little or big", source=name, record="byteorder")
-    file, storages = _ZipFile(archive, order == b"big"), list[StorageRef]()
+    file, storages, work = _ZipFile(archive, order == b"big"), list[StorageRef](), list[int]()
 
     def unpickle(record: str, *folders: str) -> Any:
         found = Storages()
         with located(name, record):
-            tree = read_pickle(Machine(bytes(records.pop(record)), found, entries[record].stored_size))
+            tree = read_pickle(machine := Machine(bytes(records.pop(record)), found, entries[record].stored_size))
+        work.append(len(machine.data) + machine.charged)
         folder = next((each for each in folders if f"{each}/{next(iter(found.by_key), '')}" in entries), folders[0])
         for key, storage in found.by_key.items():
             entry = entries.get(f"{folder}/{key}")
@@ -135,7 +139,9 @@ async def read(archive: Archive, *, lacking_records: bool = False) -> Contents:
 
     tree = await build_in_thread(unpickle, "data.pkl", "data", "tensors")  # torch 1.4 used the second
     if "constants.pkl" not in records:
-        return Contents(name, "torch", tree, storages, archives=[archive])
+        # Views that are conjugated, and the indices of sparse tensors, cost a pass over their data.
+        items = (sum(work) + archive.source.size / 200) / ITEM_SIZE
+        return Contents(name, "torch", tree, storages, archives=[archive], items=items)
     # A frozen TorchScript module keeps its weights among its constants.
     constants = await build_in_thread(unpickle, "constants.pkl", "constants")
     if constants and type(tree) is Opaque and type(tree.state) is dict:

@@ -75,7 +75,7 @@ class Machine:
         paid_for = len(data) if stored_size is None else stored_size
         self._most_opcodes, self._most_costly = (1 << 20) + 50 * paid_for, (1 << 17) + 8 * paid_for
         self._containers_left = min(MAX_CONTAINERS, self._most_costly)
-        self._allowance = 8 * len(data) + (1 << 20)
+        self.charged, self._allowance = 0, 8 * len(data) + (1 << 20)
 
     def load(self) -> Any:
         start, known = self.position, dict(self._storages.by_key)
@@ -94,8 +94,8 @@ class Machine:
 
     def charge(self, count: int) -> None:
         """Account for a copy. A pickle can ask for copies of one large value again and again."""
-        self._allowance -= count
-        if self._allowance < 0:
+        self.charged += count
+        if self.charged > self._allowance:
             raise LimitError("the pickle expands to many times its own size")
 
     def _evaluate(self, opcodes: bytes) -> Any:
