@@ -63,12 +63,12 @@ async def cancelled_at(step, how, work):
     return bool(reached)
 
 
-async def at_each_step(work, limits, check):
-    """CI takes a few steps at random."""
+async def at_each_step(work, limits, check, *, quick=False):
+    """CI takes a few steps at random, unless the work is `quick`."""
     await work()
     baseline, rng, step = Baseline(), random.Random(os.environ["PYTEST_CURRENT_TEST"]), 0
     while any([await cancel_and_check(step, how, work, limits, baseline, check) for how in ("scope", "task")]):
-        step += soak(rng.randint(1, 4 + 2 * step), 1)
+        step += 1 if quick else soak(rng.randint(1, 4 + 2 * step), 1)
     assert step
 
 
@@ -126,6 +126,24 @@ async def test_a_cancelled_read_lets_go_of_the_buffer(place, name):
 async def test_a_cancelled_read_of_a_stream_leaves_no_copy(name):
     data = await encoded(name, OLD)
     await cancel_reads(name, lambda: chunked(data, 600 * KiB), {"limits": ac.Limits()})
+
+
+@pytest.mark.parametrize("what", ["count", "index", "stream"])
+async def test_a_file_is_closed_wherever_the_cancellation_falls(tmp_path, what):
+    async with ac.TFRecordWriter(path := tmp_path / "a.tfrecord", index=True) as writer:
+        await writer.write(b"abc")
+    data, limits = await encoded("safetensors", OLD[:99]), ac.Limits()
+
+    async def read_index():
+        async with ac.TFRecordReader(path, index=True, limits=limits):
+            pass
+
+    works = {
+        "count": lambda: ac.Dataset([path], limits=limits).count(),
+        "index": read_index,
+        "stream": lambda: ac.load(chunked(data, 999), limits=limits),
+    }
+    await at_each_step(works[what], limits, lambda nothing_is_left: nothing_is_left(), quick=True)
 
 
 async def history(folder, options):

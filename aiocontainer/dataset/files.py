@@ -63,7 +63,7 @@ class OpenFiles:
             )
             file = DataFile(location, size, seekable.version, bytes(head), bytes(tail))
         except BaseException:
-            await shielded(seekable.aclose())
+            await seekable.aclose()
             raise
         await self._keep(file, seekable)
         await self._close_idle()
@@ -80,6 +80,9 @@ class OpenFiles:
             await self._close_idle()
 
     async def aclose(self) -> None:
+        await shielded(self._close_all())
+
+    async def _close_all(self) -> None:
         while self._open:
             await _close(self._open.popitem()[1])
 
@@ -97,7 +100,7 @@ class OpenFiles:
 
     async def _keep(self, file: DataFile, source: Input) -> None:
         if file.location in self._open:  # it is listed twice
-            return await shielded(source.aclose())
+            return await source.aclose()
         self._open[file.location] = Cursor(source, self._rules, file.compressed)
         if source.local or file.compressed:
             self._costly[file.location] = None

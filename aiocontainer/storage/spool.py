@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import suppress
+from functools import partial
 from typing import IO
 
 from ..errors import LimitError, os_errors
@@ -19,18 +20,20 @@ async def _close(file: IO[bytes]) -> None:
 async def spool(source: ForwardSource, options: StorageOptions) -> FileSource:
     """Read `source` to its end, and close it."""
     where = f"the temporary copy of {source.name}"
+    file: IO[bytes] | None = None
     try:
-        with os_errors(where):
-            file = await open_in_thread(lambda: tempfile.TemporaryFile(dir=options.spool_dir), _close)  # noqa: SIM115
         try:
+            with os_errors(where):
+                file = await open_in_thread(lambda: tempfile.TemporaryFile(dir=options.spool_dir), _close)  # noqa: SIM115
             await _copy(source, file, where, options.spool_limit)
-            return await in_thread(lambda: FileSource(file, source.name, owned=True))
-        except BaseException:
+        finally:
+            await shielded(source.aclose())
+        return await in_thread(partial(FileSource, file, source.name, owned=True))
+    except BaseException:
+        if file:
             with suppress(OSError):
                 await shielded(_close(file))
-            raise
-    finally:
-        await shielded(source.aclose())
+        raise
 
 
 async def _copy(source: ForwardSource, file: IO[bytes], where: str, limit: int) -> None:

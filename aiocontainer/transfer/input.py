@@ -14,7 +14,7 @@ from ..runtime.buffers import scratch
 from ..runtime.checksums import crc32, crc32_share
 from ..runtime.limits import KiB, Lane, Limits, MiB
 from ..runtime.progress import Progress
-from ..runtime.tasks import CORES, Tasks, in_thread
+from ..runtime.tasks import CORES, Tasks, in_thread, shielded
 from ..storage.base import AsyncSource, LocalSource, RangeSource, ReadAt
 from .plan import Request, Segment, Span, in_runs, plan
 from .ring import Ring
@@ -154,9 +154,12 @@ class Input:
         """Stop the reads that other tasks still have in flight, then close the source."""
         if not self._closed:
             self._closed = True
-            for tasks in list(self._fetches):
-                await tasks.aclose()
-            await self._sources[0].aclose()
+            await shielded(self._close())
+
+    async def _close(self) -> None:
+        for tasks in list(self._fetches):
+            await tasks.aclose()
+        await self._sources[0].aclose()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -99,8 +99,8 @@ def python(code, *arguments, timeout=200, status=0, **options):
     return done
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
+async def until(condition, seconds=60):
+    async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.002)
 

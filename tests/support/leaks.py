@@ -34,4 +34,4 @@ class Baseline:
         assert gc.isenabled()
         assert_idle(limits)
         # The mock's ends of connections close a moment later. So does a look-up that touches nothing of the caller's.
-        await until(lambda: descriptors() <= self._descriptors and not threads_in_our_code())
+        await until(lambda: descriptors() <= self._descriptors and not threads_in_our_code(), 10)
