@@ -14,6 +14,7 @@ from ..arrays.dtypes import of_array
 from ..arrays.payloads import is_torch_tensor
 from ..arrays.sharded import is_dtensor
 from ..errors import UsageError
+from ..runtime.tasks import sharing_the_gil
 from .catalog import view_of
 from .materialize import Materializer, references_in
 from .nodes import TensorRef
@@ -60,7 +61,7 @@ class StatefulBinder:
         binding, state = self._binding, module.state_dict(keep_vars=True)
         live = {id(tensor): tensor for tensor in itertools.chain(module.parameters(), module.buffers())}
         fresh, materializer = {}, self._materializer_for(True)
-        for name, value in state.items():
+        for name, value in sharing_the_gil(state.items()):
             key = join(prefix, name)
             if torch.nn.parameter.is_lazy(value):
                 binding.problems.append(f"{key!r} is not initialized; run the lazy module once first")

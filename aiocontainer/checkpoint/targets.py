@@ -13,6 +13,7 @@ from ..arrays.sharded import is_dtensor, local_part
 from ..arrays.strided import Box, Shape, View
 from ..errors import UsageError
 from ..runtime.buffers import aligned_empty, byte_view
+from ..runtime.tasks import sharing_the_gil
 from .catalog import Catalog, view_of
 from .nodes import TensorRef
 from .reads import Reads, filler
@@ -97,7 +98,7 @@ class Binding:
         with bounded_depth():
             self._visit("", targets, bind_stateful)
         object_finishers, self.finishers = self.finishers, []
-        for names in self._tied.values():
+        for names in sharing_the_gil(self._tied.values()):
             self._bind_tied(names)
         self.finishers += object_finishers  # objects are told once their tensors are in place
         self.report.unexpected = [key for key in self.catalog.tensors if key not in self.claimed]
@@ -141,7 +142,7 @@ class Binding:
         elif is_tensor(target):
             self.tensor(key, target)
         elif (pairs := children(target)) is not None:
-            for name, child in pairs:
+            for name, child in sharing_the_gil(pairs):
                 self._visit(join(key, name), child, bind_stateful)
         else:
             self.problems.append(

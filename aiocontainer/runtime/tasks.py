@@ -8,7 +8,8 @@ import asyncio
 import inspect
 import math
 import os
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
+import time
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 import anyio
@@ -25,6 +26,14 @@ async def in_thread(function: Callable[[*Args], T], *args: *Args, abandon: bool 
     # `Limits` bounds our threads; the default limiter belongs to the application.
     unbounded = anyio.CapacityLimiter(math.inf)
     return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=abandon, limiter=unbounded)
+
+
+def sharing_the_gil(items: Iterable[T]) -> Iterator[T]:
+    """For a worker's long loop of torch calls. Each frees the GIL so briefly that the event loop misses it."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if not count % 256:
+            time.sleep(1e-4)
 
 
 async def resolved(result: Any) -> Any:
