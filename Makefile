@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# TensorFlow, which the tests and benchmarks need, has no build for a later Python than this file names.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/servers/bin:$(CURDIR)/.tools/azurite/node_modules/.bin
 
@@ -26,7 +27,7 @@ servers: .venv/installed
 	@if ! { command -v weed && command -v minio; } >/dev/null && command -v micromamba >/dev/null; then \
 		micromamba create -y -q -p "$(CURDIR)/.tools/servers" -c conda-forge seaweedfs minio-server || true; fi
 	@if ! command -v azurite-blob >/dev/null && command -v npm >/dev/null; then \
-		npm install --silent --prefix .tools/azurite azurite@3.35.0 || true; fi
+		npm install --silent --prefix .tools/azurite azurite@3.38.0 || true; fi
 	@command -v weed >/dev/null || $(BIN)/pip install -q "moto[server]"
 
 docs: .venv/installed-for-tests

@@ -29,7 +29,7 @@ class Handler(socketserver.BaseRequestHandler):
         try:
             while True:
                 self.serve()
-        except (ConnectionError, EOFError):
+        except ConnectionError, EOFError:
             pass
 
     def line(self):

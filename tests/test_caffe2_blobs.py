@@ -141,7 +141,7 @@ async def test_big_tensor_serialization(dtype):
     assert len(store.entries) == 100
     loaded = (await caffe2.load(store, names="test"))["test"]
     assert (loaded.dtype, loaded.shape) == (array.dtype, array.shape)
-    assert all(map(np.array_equal, loaded.reshape(400, -1), array.reshape(400, -1)))
+    assert all(map(np.array_equal, loaded.reshape(400, -1), array.reshape(400, -1), strict=True))
 
 
 async def test_content_chunks(registered):

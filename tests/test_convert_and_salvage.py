@@ -176,7 +176,8 @@ def test_salvage_of_a_damaged_archive(command, tmp_path):
     (tmp_path / "hopeless").write_bytes(data[:1000])
     assert "no record is intact" in command("salvage", "hopeless", "never", status=1).err
     assert "lost nothing" in command("salvage", SAMPLES / "script.pt", "script.pt").text
-    assert torch.jit.load("script.pt").code == torch.jit.load(SAMPLES / "script.pt").code
+    script, original = (unzip((folder / "script.pt").read_bytes()) for folder in (tmp_path, SAMPLES))
+    assert original.items() <= script.items()
 
 
 def test_salvage_of_records(command, tmp_path):

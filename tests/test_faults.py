@@ -2,12 +2,15 @@
 
 import asyncio
 import errno
+import gc
 import gzip
 import io
 import os
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from aiohttp import web
 
@@ -246,3 +249,17 @@ def test_threads_with_loops_of_their_own(name):
     limits = ac.Limits(2, MiB)
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(round_trip, [OLD, NEW])) == [bytes(OLD), bytes(NEW)]
+
+
+@each(STREAMED)
+async def test_a_buffer_is_let_go_without_the_collector(name):
+    source = np.frombuffer(await encoded(name, OLD), np.uint8)
+    alive = weakref.ref(source)
+    gc.disable()
+    try:
+        assert await read_back(name, source, SIZE) == bytes(OLD)
+        del source
+        await asyncio.sleep(0.05)  # a worker thread drops its last job just after it reports
+        assert alive() is None
+    finally:
+        gc.enable()

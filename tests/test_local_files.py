@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import aiocontainer as ac
+from aiocontainer.runtime import libc
 from aiocontainer.storage import direct
 from aiocontainer.transfer import input as input_module
 
@@ -88,23 +89,38 @@ def evict(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def test_the_calls_that_python_may_lack(tmp_path):
+    with open(tmp_path / "a", "w+b", buffering=0) as file, open(libc.file_in_memory(), "rb") as in_memory:
+        libc.reserve(file.fileno(), MiB)
+        os.pwrite(file.fileno(), b"beyond", 5 << 30)
+        out = memoryview(bytearray(6))
+        assert libc.read_cached(file.fileno(), (5 << 30) + 2, out) == 4
+        assert out == b"yond\0\0"
+        assert os.fstat(file.fileno()).st_blocks * 512 >= MiB
+        assert not os.get_inheritable(in_memory.fileno())
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        libc.read_cached(-1, 0, out)
+
+
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
 @pytest.mark.parametrize("disk", ["fast", "slow", "refusing"])
 async def test_a_cold_file_gives_the_same_values(tmp_path, monkeypatch, name, disk):
-    def preadv(descriptor, buffers, offset, flags=0):
-        if flags and sum(map(len, buffers)) == 1:  # cold, also on a file system that has no cache to leave
-            raise BlockingIOError
+    def cold(*_):  # also on a file system that has no cache to leave
+        raise BlockingIOError
+
+    def preadv(descriptor, buffers, offset):
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
             direct_reads.append(offset)
             time.sleep(0.15 * (disk == "slow"))
             if disk == "refusing":
                 raise OSError(errno.EINVAL, "not aligned")
-        return real(descriptor, buffers, offset, flags)
+        return real(descriptor, buffers, offset)
 
     rng, real, direct_reads = np.random.default_rng(0), os.preadv, []
     state = {f"w{size}": rng.integers(0, 256, size, np.uint8) for size in (3, 21_000_001, 70_001, 9, 19_000_003)}
     await ac.save(state, path := tmp_path / name)
     monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(libc, "read_cached", cold)
     monkeypatch.setattr(input_module, "CORES", 2)
     if disk == "fast":
         monkeypatch.setattr(direct, "_SLOWEST", 0)

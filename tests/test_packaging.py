@@ -29,7 +29,7 @@ def place(tmp_path_factory):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
     for arguments in ["init"], ["add", "."], ["commit", "-m", "source"]:
         run("git", *identity, *arguments, cwd=folder / "source")
-    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    run(os.environ.get("USERS_PYTHON", sys.executable), "-m", "venv", "--without-pip", "env", cwd=folder)
     yield folder
     shutil.rmtree(folder)
 

@@ -262,7 +262,8 @@ async def test_the_buckets_region_is_followed(mock):
 @pytest.mark.parametrize("announced", [True, False])
 async def test_credentials_are_renewed_during_a_transfer(mock, profile, tmp_path, announced, caplog):
     def issue(token, soon):
-        expiry = {"Expiration": str(np.datetime64("now") + (300 if soon else 86400)) + "Z"} if announced else {}
+        end = np.datetime64("now") + np.timedelta64(300 if soon else 86400, "s")
+        expiry = {"Expiration": f"{end}Z"} if announced else {}
         keys = {"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET, "SessionToken": token}
         (tmp_path / "keys").write_text(json.dumps(keys | expiry))
 

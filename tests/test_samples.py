@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import sys
 import types
 
@@ -11,7 +12,7 @@ import torch
 
 import aiocontainer as ac
 
-from .support.helpers import MANIFEST, SAMPLES, assert_same, chunked, raw
+from .support.helpers import MANIFEST, SAMPLES, assert_same, chunked, raw, torch_bytes
 
 NAMES = [name for name, about in MANIFEST.items() if "tensors" in about and not name.endswith(".json")]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -82,7 +83,8 @@ async def test_loading_and_saving_again_equal_torch(name, tinynet):
     expected = torch_load(SAMPLES / name)
     assert_same(await ac.load(SAMPLES / name, framework="torch", allow=[tinynet.TinyNet]), expected)
     await ac.save(await ac.load(SAMPLES / name, framework="torch"), again := io.BytesIO())
-    assert_same(torch_load(io.BytesIO(again.getvalue()), MANIFEST[name]["weights_only"]), expected)
+    weights_only = MANIFEST[name]["weights_only"] and "nested" not in name  # which torch no longer allows
+    assert_same(torch_load(io.BytesIO(again.getvalue()), weights_only), expected)
 
 
 @pytest.mark.parametrize("name", ["sparse.pt", "quantized.pt", "meta_nested.pt", "dtypes_v2.pt", "whole_module.pt"])
@@ -96,7 +98,19 @@ async def test_a_trip_through_numpy(name, tinynet):
 
 
 async def test_a_frozen_torchscript_module_keeps_its_weights():
-    model = torch.nn.Linear(3, 4).eval()
-    torch.jit.save(torch.jit.freeze(torch.jit.script(model)), buffer := io.BytesIO())
-    async with ac.open_checkpoint(buffer.getvalue()) as checkpoint:
-        assert raw(model.bias) in [raw(array) async for _, array in checkpoint.stream()]
+    """The sample is torch 1.8.1's `jit.freeze` of a `Linear(3, 4)` with this bias, less its debug record."""
+    async with ac.open_checkpoint(SAMPLES / "script_frozen.pt") as checkpoint:
+        assert raw(np.arange(4, dtype=np.float32)) in [raw(array) async for _, array in checkpoint.stream()]
+
+
+async def test_every_dtype_that_torch_saves():
+    bits, state = torch.arange(32, dtype=torch.uint8) % 2, {}
+    for dtype in {each for each in vars(torch).values() if type(each) is torch.dtype}:
+        if not re.fullmatch(r"torch\.(q.*|u?int[1-7])", str(dtype)):  # quantized, or torch cannot save it
+            state[str(dtype)] = bits.clone().view(dtype)
+    assert len(state) >= 29
+    for framework in "torch", "numpy":
+        await ac.save(await ac.load(torch_bytes(state), framework=framework), again := io.BytesIO())
+        for name, tensor in torch_load(io.BytesIO(again.getvalue())).items():
+            assert torch.equal(tensor.view(torch.uint8), bits)
+            assert str(tensor.dtype) == name or (framework == "numpy" and re.search("bits|_x2", name))

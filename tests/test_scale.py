@@ -92,7 +92,7 @@ async def test_200_restores_share_one_limit_and_none_starves(tmp_path):
         await ac.save({"w": np.full(size, 7, np.uint8)}, tmp_path / "a.pt", durable=False)
         files[size] = (tmp_path / "a.pt").read_bytes()
     sources = [CountingSource(files[size], delay=0.02) for size in sizes]
-    assert all(await asyncio.gather(*map(restore, sources, sizes)))
+    assert all(await asyncio.gather(*map(restore, sources, sizes, strict=True)))
     # The two large ones were first in line, and still kept nobody waiting.
     assert set(ended[-2:]) == set(sources[:2])
     assert max(source.most_in_flight for source in sources) <= 8

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import TypeAlias
 
 from ..errors import ChecksumError, FormatError, LimitError, MissingRecordError, located
 from ..runtime.buffers import copy_bytes, scratch
@@ -20,7 +19,7 @@ from . import layout
 from .inflate import Inflater
 from .layout import Entry
 
-Target: TypeAlias = memoryview | Deliver
+type Target = memoryview | Deliver
 
 _LONGEST_HEADER = 33 * KiB
 
@@ -30,7 +29,7 @@ class Archive:
         self.source, self.name, self.entries, self.verify = source, name, entries, verify
 
     @classmethod
-    async def open(cls, source: Input, *, verify: bool = True) -> "Archive":
+    async def open(cls, source: Input, *, verify: bool = True) -> Archive:
         archive = await cls.find(source, verify=verify)
         if archive is None:
             raise await explain_unreadable(source, "a ZIP container")
@@ -39,7 +38,7 @@ class Archive:
     @classmethod
     async def find(
         cls, source: Input, *, verify: bool = True, start: int = 0, size: int | None = None
-    ) -> "Archive | None":
+    ) -> Archive | None:
         """Open the archive that is the source, or `size` bytes of it. `None` if that does not end like one."""
         size = source.size if size is None else size
         with located(source.name):
@@ -109,7 +108,7 @@ class Archive:
             jobs = (self._read_awkward(entry, target, progress, lane) for entry, target in awkward)
             await gather(jobs, min(CORES, self.source.width))
 
-    async def windows(self, name: str, block_size: int) -> AsyncGenerator[memoryview, None]:
+    async def windows(self, name: str, block_size: int) -> AsyncGenerator[memoryview]:
         """A record's content in order, in fresh buffers. A wrong CRC is raised before the last of them."""
         entry = self.entry(name)
         offset, crc, done = await self.offset_of(entry), 0, 0

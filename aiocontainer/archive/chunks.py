@@ -19,10 +19,10 @@ class Chunks:
 
     def __init__(
         self,
-        windows: AsyncGenerator[memoryview, None],
+        windows: AsyncGenerator[memoryview],
         size: int,
         chunk_size: int,
-        ended: Callable[["Chunks"], object],
+        ended: Callable[[Chunks], object],
     ) -> None:
         self._windows, self._remaining, self._chunk_size, self._ended = windows, size, chunk_size, ended
         self._window = memoryview(b"")

@@ -6,13 +6,12 @@ and of the records' CRCs, in writing order.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
 ID_RECORD = ".data/serialization_id"
 
-MetadataHook: TypeAlias = Callable[[str, dict[str, str]], object]
+type MetadataHook = Callable[[str, dict[str, str]], object]
 
 # fmt: off
 _BUCKET_COUNTS = (

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,8 @@ from .archive import Archive
 from .chunks import Chunks
 from .identity import ID_RECORD, MetadataHook, report
 
-Allocator: TypeAlias = Callable[[int], Buffer]
-Copy: TypeAlias = Callable[[memoryview, memoryview], object]
+type Allocator = Callable[[int], Buffer]
+type Copy = Callable[[memoryview, memoryview], object]
 
 _DEBUG_SUFFIX = ".debug_pkl"
 _VERSION_RECORDS = (".data/version", "version")

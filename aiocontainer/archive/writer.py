@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..errors import UsageError, located
 from ..runtime.buffers import Buffer, byte_view, is_buffer
@@ -15,7 +15,7 @@ from ..transfer.output import Output
 from .encoder import Encoder, OpenRecord, default_archive_name
 from .identity import ID_RECORD, MetadataHook, report
 
-RecordData: TypeAlias = Buffer | AsyncIterable[Buffer] | Iterable[Buffer]
+type RecordData = Buffer | AsyncIterable[Buffer] | Iterable[Buffer]
 
 _DEFAULT_LEVEL = 6
 
@@ -146,7 +146,7 @@ def _level(compress: bool | int) -> int | None:
     return _DEFAULT_LEVEL if compress is True else compress or None
 
 
-async def _views(data: AsyncIterable[Any] | Iterable[Any]) -> AsyncGenerator[memoryview, None]:
+async def _views(data: AsyncIterable[Any] | Iterable[Any]) -> AsyncGenerator[memoryview]:
     """The chunks that are not empty. A plain iterable may block, so it is advanced in a thread."""
     if isinstance(data, AsyncIterable):
         async for chunk in data:

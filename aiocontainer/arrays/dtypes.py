@@ -24,9 +24,13 @@ class DType:
         return numpy_dtype(self.numpy_name)
 
     @property
+    def is_complex(self) -> bool:
+        return "complex" in self.name
+
+    @property
     def swap_size(self) -> int:
         """The unit that a change of byte order reverses."""
-        return self.size // 2 if self.name.startswith("complex") else self.size
+        return self.size // 2 if self.is_complex else self.size
 
 
 @functools.cache
@@ -57,6 +61,7 @@ _TABLE: list[tuple[str, str, str | None, str | None]] = [
     ("complex64", "complex64", "ComplexFloat", "C64"),
     ("complex128", "complex128", "ComplexDouble", None),
     ("complex32", "complex32", None, None),
+    ("bcomplex32", "bcomplex32", None, None),
     ("uint16", "uint16", None, "U16"),
     ("uint32", "uint32", None, "U32"),
     ("uint64", "uint64", None, "U64"),
@@ -65,6 +70,7 @@ _TABLE: list[tuple[str, str, str | None, str | None]] = [
     ("float8_e4m3fnuz", "float8_e4m3fnuz", None, "F8_E4M3FNUZ"),
     ("float8_e5m2fnuz", "float8_e5m2fnuz", None, "F8_E5M2FNUZ"),
     ("float8_e8m0fnu", "float8_e8m0fnu", None, "F8_E8M0"),
+    ("float8_e5m3fnu", "float8_e5m3fnu", None, None),
     # numpy has none of these, and sees their bits as integers.
     ("float4_e2m1fn_x2", "uint8", None, "F4"),
     ("bits8", "uint8", None, None),

@@ -5,14 +5,12 @@ empty `NUMBA_CACHE_DIR`, turns a missed one into an `IndexError`.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 
 from ..runtime.buffers import ByteArray
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Without the runtime, passing an array to a helper costs no atomic reference count.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
@@ -22,7 +20,7 @@ _compile: Any = numba.njit
 at: Any = np.uint64
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """An entry point: it runs without the GIL, and is cached on disk."""
     try:
         return cast(F, _compile(cache=True, **_OPTIONS)(function))
@@ -30,12 +28,12 @@ def kernel(function: F) -> F:
         return cast(F, _compile(**_OPTIONS)(function))
 
 
-def helper(function: F) -> F:
+def helper[F: Callable[..., Any]](function: F) -> F:
     """A part of kernels, compiled into each."""
     return cast(F, _compile(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def inner_loop(function: F) -> F:
+def inner_loop[F: Callable[..., Any]](function: F) -> F:
     """A part of kernels that stays a function, so that its loop has the registers to itself."""
     return cast(F, _compile(no_cpython_wrapper=True, **_OPTIONS)(function))
 

@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ class Produced:
     pieces: Callable[[], Iterator[bytes | bytearray]]
 
 
-Payload: TypeAlias = memoryview | Produced
+type Payload = memoryview | Produced
 
 
 @dataclass(eq=False)

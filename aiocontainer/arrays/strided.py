@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from ..errors import UsageError
 from .dtypes import DType
 
-Shape: TypeAlias = tuple[int, ...]
-Box: TypeAlias = tuple[slice, ...]
+type Shape = tuple[int, ...]
+type Box = tuple[slice, ...]
 
 _TILE = 256
 
@@ -38,7 +38,7 @@ class View:
         self.conj, self.neg = conj, neg
 
     @classmethod
-    def dense(cls, dtype: DType, shape: Shape) -> "View":
+    def dense(cls, dtype: DType, shape: Shape) -> View:
         return View(dtype, 0, shape, row_major(shape))
 
     @property
@@ -60,10 +60,10 @@ class View:
         reach = sum((length - 1) * step for length, step in zip(self.shape, self.stride, strict=True))
         return self.offset * self.dtype.size, (self.offset + reach + 1) * self.dtype.size
 
-    def moved(self, offset: int, shape: Shape, stride: Shape) -> "View":
+    def moved(self, offset: int, shape: Shape, stride: Shape) -> View:
         return View(self.dtype, offset, shape, stride, self.conj, self.neg)
 
-    def select(self, index: Any) -> "View":
+    def select(self, index: Any) -> View:
         """The part that numpy's basic indexing gives."""
         parts = index if isinstance(index, tuple) else (index,)
         for part in parts:
@@ -84,7 +84,7 @@ class View:
         offset = 0 if 0 in self.shape else self.offset * size
         return np.ndarray(self.shape, self.dtype.numpy, buffer, offset, [step * size for step in self.stride])
 
-    def within(self, start: int, size: int) -> Iterator[tuple[Box, "View"]]:
+    def within(self, start: int, size: int) -> Iterator[tuple[Box, View]]:
         """The boxes of elements that lie in `size` bytes from `start`, each with its view of those bytes."""
         if 0 in self.shape:
             return

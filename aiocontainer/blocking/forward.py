@@ -2,22 +2,19 @@
 
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Self, overload
 
 from ..arrays.streams import callers_streams
 from ..errors import UsageError
 from ..runtime.portal import Portal
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def call(portal: Portal, function: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+def call[**P, T](portal: Portal, function: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
     with callers_streams():
         return portal.call(functools.partial(function, *args, **kwargs))
 
 
-def function_twin(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+def function_twin[**P, T](function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
     @functools.wraps(function)
     def forward(*args: P.args, **kwargs: P.kwargs) -> T:
         with Portal() as portal:
@@ -26,7 +23,7 @@ def function_twin(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
     return forward
 
 
-def method_twin(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+def method_twin[**P, T](method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(method)
     def forward(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return call(self._portal, getattr(self._inner, method.__name__), *args, **kwargs)  # type: ignore[no-any-return]
@@ -34,7 +31,7 @@ def method_twin(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable
     return forward
 
 
-def plain_twin(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+def plain_twin[**P, T](method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(method)
     def forward(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return method(self._inner, *args, **kwargs)
@@ -42,7 +39,7 @@ def plain_twin(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate
     return forward
 
 
-def constructs(make: Callable[P, object]) -> Callable[[object], Callable[Concatenate[Any, P], None]]:
+def constructs[**P](make: Callable[P, object]) -> Callable[[object], Callable[Concatenate[Any, P], None]]:
     """Gives a twin's `__init__` the parameters of `make`. Type checkers see that only in a decorator."""
 
     def __init__(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -51,7 +48,7 @@ def constructs(make: Callable[P, object]) -> Callable[[object], Callable[Concate
     return lambda _: __init__
 
 
-class Attribute(Generic[T]):
+class Attribute[T]:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
@@ -63,7 +60,7 @@ class Attribute(Generic[T]):
         return self if twin is None else getattr(twin._inner, self._name)
 
 
-class Iterator(Generic[T]):
+class Iterator[T]:
     """An inner iterator's `_take_ready`, which gives `None` where it would wait, spares the crossing to the loop."""
 
     def __init__(self, portal: Portal, inner: AsyncIterator[T]) -> None:

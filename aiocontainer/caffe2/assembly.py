@@ -1,7 +1,7 @@
 """Collects the entries of one file or store into blobs, and refuses those that do not add up. No I/O."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,9 +93,6 @@ class ContentParts:
         return registry.decode(list(self._parts.values()))
 
 
-Parts = TypeVar("Parts", TensorParts, ContentParts)
-
-
 class Assembly:
     """`name_for` gives the name to load a stored blob under, or `None` to pass over it unparsed."""
 
@@ -146,7 +143,7 @@ class Assembly:
                 self.grown[name] = parts
             return chunk
 
-    def _parts(self, name: str, kind: type[Parts], first: Any) -> Parts:
+    def _parts[Parts: (TensorParts, ContentParts)](self, name: str, kind: type[Parts], first: Any) -> Parts:
         if name not in self.blobs:
             self.blobs[name] = kind(first)
         parts = self.blobs[name]

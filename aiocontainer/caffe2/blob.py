@@ -1,10 +1,8 @@
 """`Blob`: a place for one value, which is asked for by its type."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import UsageError
-
-T = TypeVar("T")
 
 
 class Blob:
@@ -21,17 +19,17 @@ class Blob:
         """Whether the value has exactly this type."""
         return not self.empty and type(self.value) is kind
 
-    def get(self, kind: type[T]) -> T:
+    def get[T](self, kind: type[T]) -> T:
         if not self.holds(kind):
             held = "nothing" if self.empty else f"a value of the type {type(self.value).__name__}"
             raise UsageError(f"the blob holds {held}, and {kind.__name__} was asked for")
         value: T = self.value
         return value
 
-    def get_or_none(self, kind: type[T]) -> T | None:
+    def get_or_none[T](self, kind: type[T]) -> T | None:
         return self.get(kind) if self.holds(kind) else None
 
-    def get_mutable(self, kind: type[T]) -> T:
+    def get_mutable[T](self, kind: type[T]) -> T:
         """The value, after replacing it with `kind()` unless it has that type."""
         if not self.holds(kind):
             try:

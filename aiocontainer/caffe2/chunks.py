@@ -67,7 +67,7 @@ class Chunk:
     key: str = ""
     entry_offset: int | None = None
 
-    def narrowed(self, begin: int, end: int) -> "Chunk":
+    def narrowed(self, begin: int, end: int) -> Chunk:
         """The least of it that can be decoded alone and has these elements, some of which it must hold."""
         if self.encoding is Encoding.VARINTS or self.data is not None:
             return self

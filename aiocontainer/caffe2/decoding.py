@@ -1,6 +1,6 @@
 """Turns a chunk's bytes into elements, in their final place. No I/O."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from .dtypes import NUMERIC
 from .framing import at_entry
 
 #: A whole tensor's memory, or what takes its bytes by position.
-Target: TypeAlias = memoryview | Deliver
+type Target = memoryview | Deliver
 
 #: How far a window must reach back into the one before it, for a varint that lies across both.
 OVERLAP = wire.LONGEST_VARINT

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator
 from functools import partial
-from typing import TypeAlias
 
 from ..runtime.buffers import scratch
 from ..runtime.collector import build_in_thread
@@ -17,7 +16,7 @@ from .chunks import Chunk, Encoding
 from .decoding import OVERLAP, Decoder, Target
 from .dtypes import NUMERIC
 
-Fill: TypeAlias = tuple[Chunk, Target]
+type Fill = tuple[Chunk, Target]
 
 _BLOCK = 4 * MiB
 

@@ -7,13 +7,13 @@ the key and of the value, and then those two.
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ..errors import ContainerError, FormatError, LimitError, TruncatedError, UsageError
 from ..transfer.output import Piece
 
 #: Gives the bytes at an offset and of a size.
-Read: TypeAlias = Callable[[int, int], memoryview]
+type Read = Callable[[int, int], memoryview]
 
 _SIZES = struct.Struct("<ii")
 HEADER_SIZE = _SIZES.size
@@ -63,7 +63,7 @@ def header(key: str | bytes, size: int) -> bytes:
     """What comes before a value."""
     try:
         encoded = key if isinstance(key, bytes) else key.encode("utf-8", "surrogateescape")
-    except (AttributeError, UnicodeError):
+    except AttributeError, UnicodeError:
         raise UsageError(f"a key is bytes or text that UTF-8 can encode, not {key!r}") from None
     if not (0 < len(encoded) <= MAX_KEY and 0 < size <= MAX_VALUE):
         reason = f"a key has 1 to {MAX_KEY} bytes and a value 1 to {MAX_VALUE}, not {len(encoded)} and {size}"

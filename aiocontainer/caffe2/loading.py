@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from .options import Naming, name_list
 from .stores import ReadableStore, name_of, read_batches
 from .tensor import Tensor
 
-Origin: TypeAlias = SourceLike | ReadableStore
+type Origin = SourceLike | ReadableStore
 
 _STORE_BATCH = 32 * MiB
 # A store has no size to check a shape against, so a tensor gets memory once it has shown this much of itself.
@@ -166,7 +166,7 @@ class _Loading:
         fresh = [name for name in tensors if name not in self._memory and _filled(self._into.get(name)) is None]
         try:
             memory = dict(zip(fresh, allocate([tensors[name].nbytes for name in fresh]), strict=True))
-        except (MemoryError, OverflowError):
+        except MemoryError, OverflowError:
             largest = max(fresh, key=lambda name: tensors[name].nbytes)
             raise LimitError(f"there is no memory for {tensors[largest].nbytes} bytes", record=largest) from None
         fills: list[Fill] = []

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -25,12 +25,10 @@ from . import wire
 from .datasets import decode_tensors
 from .framing import EntryInfo, Read, at_entry, header, parse_entry
 
-T = TypeVar("T")
-
 _CLOSED = "the reader is closed"
 
 
-def walk(walker: Walker, take: Callable[[EntryInfo, Read], T], *, heavy: bool = False) -> AsyncGenerator[list[T], None]:
+def walk[T](walker: Walker, take: Callable[[EntryInfo, Read], T], *, heavy: bool = False) -> AsyncGenerator[list[T]]:
     """`take` of each entry, in batches. If it reads what has not been fetched, it is run again once that is there."""
 
     def step(offset: int) -> tuple[T, int]:
@@ -108,9 +106,9 @@ class MinidbReader(Handle):
         await source.fetch([Span(entry.value_offset, entry.size, value)], checksum=False)
         return value.tobytes() if entry.size < MiB else await in_thread(value.tobytes)
 
-    async def _walk(
+    async def _walk[T](
         self, take: Callable[[EntryInfo, Read], T], *, skipping: bool = False, heavy: bool = False
-    ) -> AsyncGenerator[list[T], None]:
+    ) -> AsyncGenerator[list[T]]:
         walker: Walker
         if skipping:
             walker = Windows(await self._seekable())

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..errors import ContainerError, FormatError, UsageError
 from ..runtime.buffers import byte_view, is_buffer
 from . import quantized, wire
 from .chunks import SEPARATOR, TENSOR
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ _by_class = dict(_BUILT_IN)
 _by_name = {codec.type_name: codec for codec in _BUILT_IN.values()}
 
 
-def register(
+def register[T](
     kind: type[T],
     type_name: str,
     *,
@@ -155,7 +153,7 @@ def decode(parts: list[tuple[Any, bytes]]) -> Any:
                 raise FormatError(f"the content chunks of this {first.type} hold tensors, which only join= can unite")
             first.content = _joined_content(messages)
         return codec.deserialize(first)
-    except (ContainerError, MemoryError):
+    except ContainerError, MemoryError:
         raise
     except Exception as error:
         raise FormatError(f"the deserializer of {first.type!r} failed: {error!r}") from error

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from ..arrays.streams import callers_streams
 from ..errors import MissingRecordError, UsageError, located
@@ -20,8 +20,6 @@ from .encoding import Cut, NumericBlob, ObjectBlob, check_name, prepare, value_o
 from .framing import Entry, framed, key_text
 from .options import EncodingOptions, Naming, Styles, name_list
 from .stores import Put, WritableStore, name_of, put_all
-
-T = TypeVar("T")
 
 _IN_FLIGHT = 48 * MiB  # of encoded chunks, which the batches share
 _MOST_LENT = 256 * MiB  # between two reports of progress
@@ -176,7 +174,7 @@ def _batches(blobs: list[NumericBlob | ObjectBlob], limits: Limits, copied: bool
         yield batch
 
 
-async def _pipe(
+async def _pipe[T](
     batches: Iterator[_Batch],
     encode: Callable[[Cut], T],
     send: Callable[[list[T]], Awaitable[None]],
@@ -186,7 +184,7 @@ async def _pipe(
     async def encode_all(batch: _Batch, _: Lane) -> tuple[int, list[T]]:
         return batch.nbytes, await in_thread(list, map(encode, batch.cuts))
 
-    async def jobs() -> AsyncGenerator[Job[tuple[int, list[T]]], None]:
+    async def jobs() -> AsyncGenerator[Job[tuple[int, list[T]]]]:
         while batch := await in_thread(next, batches, None):
             yield batch.memory, partial(encode_all, batch)
 

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from ..runtime.buffers import Buffer, byte_view
 from ..runtime.tasks import in_thread, resolved, shielded
 from .framing import key_text
 
-Pair: TypeAlias = tuple[str | bytes, Buffer]
-Put: TypeAlias = Callable[[str, bytes], object]
+type Pair = tuple[str | bytes, Buffer]
+type Put = Callable[[str, bytes], object]
 
 _MOST_IN_A_BATCH = 2048
 
@@ -62,7 +62,7 @@ class _Batch:
         return self._room <= 0 or len(self.pairs) >= _MOST_IN_A_BATCH
 
 
-async def read_batches(store: ReadableStore, size: int) -> AsyncGenerator[list[tuple[str, bytes]], None]:
+async def read_batches(store: ReadableStore, size: int) -> AsyncGenerator[list[tuple[str, bytes]]]:
     """The store's entries, about `size` bytes at a time."""
     cursor: Any = await resolved(await in_thread(store.cursor))
     batch = _Batch(size)

@@ -91,7 +91,7 @@ def parse(kind: str, data: bytes | memoryview) -> Any:
 
     try:
         message = classes()[kind].FromString(data)
-    except (DecodeError, UnicodeError):
+    except DecodeError, UnicodeError:
         raise FormatError(f"the value is not a valid {kind}") from None
     if not message.IsInitialized():
         raise FormatError(f"the {kind} lacks its {message.FindInitializationErrors()[0]}")

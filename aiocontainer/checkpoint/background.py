@@ -37,7 +37,7 @@ class PendingSave(concurrent.futures.Future[None]):
         super().__init__()
         self.set_running_or_notify_cancel()  # it cannot be cancelled
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any]:
         yield from _ended(self).__await__()
         return self.result()
 

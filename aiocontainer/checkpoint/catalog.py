@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..arrays.strided import Shape, View
 from .nodes import StorageRef, TensorRef
 from .tree import by_key, walk
 
-Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None]
+type Rename = Mapping[str, str] | Callable[[str], str | None]
 
 
 @dataclass(frozen=True, slots=True)

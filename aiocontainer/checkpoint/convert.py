@@ -159,7 +159,7 @@ class _Feed:
     def __init__(self, source: PartReader, draft: Draft, origins: dict[int, TensorRef]) -> None:
         self._loop, self._tasks, self._closed = asyncio.get_running_loop(), Tasks(), False
         refs = [origins[id(each)] for each in draft.payloads if id(each) in origins and each.nbytes]
-        self._slabs: AsyncGenerator[list[Any], None] = source.slabs(map(source.wanted, refs))
+        self._slabs: AsyncGenerator[list[Any]] = source.slabs(map(source.wanted, refs))
         self._ready: deque[Any] = deque()
         self._left = sum(ref.nbytes for ref in refs)
         draft.payloads = [

@@ -4,7 +4,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from .formats.base import Draft
 from .nodes import CompoundTensor, Opaque
 from .tree import by_key, children, walk
 
-Format: TypeAlias = Literal["torch", "safetensors", "caffe2"]
+type Format = Literal["torch", "safetensors", "caffe2"]
 
 SUFFIXES: dict[Format, str] = {"torch": "pt", "safetensors": "safetensors", "caffe2": "minidb"}
 _INDEX = ".index.json"

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import ContainerError
 from ..runtime.collector import build_in_thread, short_lived_objects
@@ -12,8 +12,6 @@ from ..storage.store import SourceLike
 from .catalog import Rename
 from .reader import Checkpoint, Device, Framework, Keys
 from .targets import LoadReport
-
-T = TypeVar("T")
 
 
 class _Listed(Checkpoint):
@@ -29,7 +27,7 @@ def open_checkpoint(
     src: SourceLike,
     *,
     framework: Framework | None = None,
-    device: "Device | None" = None,
+    device: Device | None = None,
     allow: Iterable[type] = (),
     verify: bool = True,
     limits: Limits | None = None,
@@ -51,7 +49,7 @@ async def load(
     src: SourceLike,
     *,
     framework: Framework | None = None,
-    device: "Device | None" = None,
+    device: Device | None = None,
     keys: Keys | None = None,
     allow: Iterable[type] = (),
     verify: bool = True,
@@ -114,6 +112,6 @@ async def load_into(
         )
 
 
-async def _once(checkpoint: Checkpoint, use: Callable[[Checkpoint], Awaitable[T]]) -> T:
+async def _once[T](checkpoint: Checkpoint, use: Callable[[Checkpoint], Awaitable[T]]) -> T:
     async with checkpoint:
         return await use(checkpoint)

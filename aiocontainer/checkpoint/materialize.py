@@ -162,7 +162,7 @@ class Materializer(Rebuilder):
 def blamed_on_file(what: str) -> Iterator[None]:
     try:
         yield
-    except (ContainerError, MemoryError, RecursionError):
+    except ContainerError, MemoryError, RecursionError:
         raise
     except Exception as error:
         raise FormatError(f"cannot rebuild a {what} from what the file holds: {error}") from error

@@ -33,7 +33,7 @@ class Opaque:
     items: list[Any] = field(default_factory=list)
     entries: list[tuple[Any, Any]] = field(default_factory=list)
     new: bool = False
-    maker: "Opaque | None" = None
+    maker: Opaque | None = None
 
     @property
     def class_name(self) -> str:
@@ -99,12 +99,12 @@ class TensorRef(View):
         self.decoration: Decoration | None = None
 
     @classmethod
-    def all_of(cls, storage: StorageRef, dtype: DType, shape: Shape) -> "TensorRef":
+    def all_of(cls, storage: StorageRef, dtype: DType, shape: Shape) -> TensorRef:
         """The whole storage, in C order."""
         return cls(storage, dtype, 0, shape, row_major(shape))
 
     @classmethod
-    def checked(cls, storage: StorageRef, dtype: DType, offset: Any, shape: Any, stride: Any) -> "TensorRef":
+    def checked(cls, storage: StorageRef, dtype: DType, offset: Any, shape: Any, stride: Any) -> TensorRef:
         """From a file's numbers, which are refused if they reach outside the storage."""
         if len(shape) != len(stride) or len(shape) > _MAX_DIMENSIONS:
             raise FormatError(f"a tensor has {len(shape)} dimensions and {len(stride)} strides", record=storage.key)
@@ -129,7 +129,7 @@ class TensorRef(View):
         """Whether its elements, in C order, are just the storage's."""
         return self.nbytes == self.storage.nbytes and not (self.conj or self.neg or self.offset) and self.contiguous
 
-    def through(self, view: View) -> "TensorRef":
+    def through(self, view: View) -> TensorRef:
         """Another view of the same storage."""
         ref = TensorRef(self.storage, view.dtype, view.offset, view.shape, view.stride)
         ref.conj, ref.neg = view.conj, view.neg

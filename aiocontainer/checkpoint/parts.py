@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,7 @@ class Wanted(NamedTuple):
 
 
 #: A batch's arrays, and what they add to the CRC of a record that is read in slabs.
-_Result: TypeAlias = tuple[list[NDArray[Any]], int]
+type _Result = tuple[list[NDArray[Any]], int]
 
 
 class PartReader(Checkpoint):
@@ -66,7 +66,7 @@ class PartReader(Checkpoint):
         costly = not ref.contiguous or (type(ref.storage.place) is Entry and ref.storage.place.method)
         return Wanted(ref, max(self._slab, self._session.limits.memory // 2 if costly else 0) // ref.dtype.size)
 
-    async def slabs(self, wanted: Iterable[Wanted]) -> AsyncGenerator[list[NDArray[Any]], None]:
+    async def slabs(self, wanted: Iterable[Wanted]) -> AsyncGenerator[list[NDArray[Any]]]:
         """Each tensor's slabs in C order, several at a time. They are only known to be sound once this has ended."""
         if self._contents.confirm_sizes:
             await self._contents.confirm_sizes()

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -33,10 +33,10 @@ from .tree import matching, no_such_key, prune
 if TYPE_CHECKING:
     import torch
 
-Framework: TypeAlias = Literal["numpy", "torch"]
+type Framework = Literal["numpy", "torch"]
 #: A device, or a function from the name of the device that a tensor was saved from to the one it goes to.
-Device: TypeAlias = "str | int | torch.device | Callable[[str], str | torch.device]"
-Keys: TypeAlias = str | Iterable[str]
+type Device = str | int | torch.device | Callable[[str], str | torch.device]
+type Keys = str | Iterable[str]
 
 _CHANGED = "the targets were changed, and now hold a mix of old and new values"
 
@@ -51,7 +51,7 @@ class Checkpoint(Handle):
         src: SourceLike,
         *,
         framework: Framework | None = None,
-        device: "Device | None" = None,
+        device: Device | None = None,
         allow: Iterable[type] = (),
         verify: bool = True,
         limits: Limits | None = None,
@@ -199,7 +199,7 @@ class Checkpoint(Handle):
     def _unverified(self, catalog: Catalog, slices: set[StorageRef]) -> list[str]:
         return catalog.keys_on(lambda storage: storage in slices or not storage.file.has_checksum(storage))
 
-    def _materializer(self, as_torch: bool, place: "Device | None") -> Materializer:
+    def _materializer(self, as_torch: bool, place: Device | None) -> Materializer:
         if not as_torch:
             return Materializer(self._allow)
         try:

@@ -156,7 +156,7 @@ class Reads:
         progress.finish()
         return unverified
 
-    def _review_shards(self, unverified: list[StorageRef]) -> "Reads":
+    def _review_shards(self, unverified: list[StorageRef]) -> Reads:
         """Plan again the shards that are not stored as was assumed. Adds the tensors of unverified ones."""
         again, unchecked = Reads(), set(unverified)
         for shard, assumed, box, target, sliced in self._shards:

@@ -131,7 +131,7 @@ class Saving:
     async def _named_by(self, index: str) -> set[str]:
         try:
             return set((await shards.read_index(await self.session.open(index)))[0].values())
-        except (MissingFileError, FormatError):
+        except MissingFileError, FormatError:
             return set()
 
     async def _remove(self, locations: Iterable[str]) -> None:

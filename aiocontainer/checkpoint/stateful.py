@@ -97,7 +97,7 @@ class StatefulBinder:
                 }
             states = [dict(saved["state"].get(number, {})) for group in numbers for number in group]
             saved_options = set(saved["param_groups"][0])
-        except (LookupError, TypeError, AttributeError, ValueError):
+        except LookupError, TypeError, AttributeError, ValueError:
             return binding.problems.append(f"{prefix!r} is not an optimizer's state in the file")
         if sizes != list(map(len, numbers)):
             return binding.problems.append(
@@ -182,7 +182,7 @@ class StatefulBinder:
 def _keyed_like(current: Any, saved: Any) -> Any:
     """`saved`, with the keys and the empty dicts that flattening took from it, as far as `current` shows them."""
     if type(saved) is list and type(current) is list:
-        return [*map(_keyed_like, current, saved), *saved[len(current) :]]
+        return [*map(_keyed_like, current, saved, strict=False), *saved[len(current) :]]
     if type(saved) is not dict or not isinstance(current, Mapping):
         return saved
     keys, numbered = {str(key): key for key in current}, bool(current) and all(type(key) is int for key in current)

@@ -24,7 +24,7 @@ class TensorStream:
         read: Callable[[dict[str, Any], Lane], Awaitable[dict[str, Any]]],
         storages: Sequence[StorageRef],
         limits: Limits,
-        ended: Callable[["TensorStream"], object],
+        ended: Callable[[TensorStream], object],
     ) -> None:
         self._tensors, self._read, self._storages, self._limits, self._ended = (
             tensors,

@@ -132,7 +132,7 @@ class Binding:
             self.problems.append(f"{key!r} has a dtype that tensors do not have")
         elif view.dtype.numpy_name != dtype.numpy_name:
             hint = "" if self._cast else " (pass cast=True to convert)"
-            if not self._cast or view.dtype.name.startswith("complex") > dtype.name.startswith("complex"):
+            if not self._cast or view.dtype.is_complex > dtype.is_complex:
                 self.problems.append(f"{key!r} is {view.dtype.name} in the file and {dtype.name} in the target{hint}")
         return len(self.problems) == count
 

@@ -108,7 +108,7 @@ async def _tensor(found: Found, key: str, rows: int | None) -> None:
         # .npy has no name for bfloat16 and its like.
         dtype = view.dtype.numpy
         if dtype.isbuiltin != 1:
-            dtype = np.dtype(np.complex64 if view.dtype.name.startswith("complex") else np.float32)
+            dtype = np.dtype(np.complex64 if view.dtype.is_complex else np.float32)
         description = {"descr": dtype.str, "fortran_order": False, "shape": view.select(index).shape}
         np.lib.format.write_array_header_1_0(header := io.BytesIO(), description)
         await console.write(header.getvalue())

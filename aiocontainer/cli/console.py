@@ -88,7 +88,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Columns are aligned to the left, and the last to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
-    return ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in cells]
+    return ["  ".join([*map(str.ljust, row[:-1], widths, strict=False), row[-1].rjust(widths[-1])]) for row in cells]
 
 
 def size_text(size: float) -> str:

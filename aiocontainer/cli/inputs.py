@@ -6,7 +6,7 @@ import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 from ..archive.archive import Archive
 from ..checkpoint.formats import caffe2
@@ -26,7 +26,7 @@ from ..transfer.session import Session
 from .console import STANDARD
 
 #: `checkpoint` is any that is not in a ZIP or minidb file, and whatever is unknown: its reader says what that is.
-Kind: TypeAlias = Literal["torch", "caffe2", "checkpoint", "archive", "keyed", "minidb", "tfrecord"]
+type Kind = Literal["torch", "caffe2", "checkpoint", "archive", "keyed", "minidb", "tfrecord"]
 
 CHECKPOINTS = ("torch", "caffe2", "checkpoint")
 _HEAD = 64 * KiB
@@ -145,7 +145,7 @@ class _Peeked:
         self.name, self.head, self._source = source.name, head, source
 
     @classmethod
-    async def of(cls, source: ForwardSource) -> "_Peeked":
+    async def of(cls, source: ForwardSource) -> _Peeked:
         head = b""
         # A growing stream of records must not be kept waiting for more.
         while len(head) < _HEAD and not (len(head) >= 12 and (starts_tfrecord(head) or detect(head[:12]))):

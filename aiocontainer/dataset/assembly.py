@@ -39,7 +39,7 @@ class PaddedRecords(list[bytes]):
     is_padding: NDArray[np.bool_]
 
 
-async def pieces(source: AsyncIterator[Rows], slots: Iterator[Slot], singly: bool) -> AsyncGenerator[Piece, None]:
+async def pieces(source: AsyncIterator[Rows], slots: Iterator[Slot], singly: bool) -> AsyncGenerator[Piece]:
     """If the rows run out first, the last batch is short."""
     parts, held, slot = list[Rows](), 0, next(slots, None)
     async for rows in source:

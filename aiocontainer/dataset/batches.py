@@ -186,7 +186,7 @@ class Batches(Handle):
             _log.log(level, "epoch %d leaves out %d of %d records", position.epoch, epoch.dropped, blocks.records)
         return epoch
 
-    async def _jobs(self, epoch: Epoch) -> AsyncGenerator[Job[tuple[list[_Ready], Exception | None]], None]:
+    async def _jobs(self, epoch: Epoch) -> AsyncGenerator[Job[tuple[list[_Ready], Exception | None]]]:
         run = self._run
         for number in itertools.count(epoch.position.epoch):
             empty, singly = True, self._settings.map is not None

@@ -36,7 +36,7 @@ class Counts(NamedTuple):
     bounds: Offsets
     damage: list[Damage]
 
-    def thinned(self, block_bytes: int) -> "Counts":
+    def thinned(self, block_bytes: int) -> Counts:
         most, step = -(-int(self.bounds[-1]) // block_bytes), 1
         while self.records > most * step * self.stride:
             step *= 2

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 from contextlib import aclosing
-from typing import Any, get_args
+from typing import Any
 
 from ..errors import UsageError
 from ..runtime.limits import Limits, MiB
@@ -20,7 +20,7 @@ from .files import OpenFiles
 from .patterns import as_patterns
 from .position import Position
 from .settings import IS_PADDING, Map, Settings
-from .shares import Deal, Remainder, Stage
+from .shares import REMAINDERS, Deal, Remainder, Stage
 
 
 class Dataset:
@@ -66,7 +66,7 @@ class Dataset:
         limits: Limits | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if remainder not in (None, *get_args(Remainder)):
+        if remainder not in (None, *REMAINDERS):
             raise UsageError(f"remainder is 'keep', 'drop' or 'pad', not {remainder!r}")
         if remainder == "pad" and IS_PADDING in (features or {}):
             raise UsageError(f"padding adds {IS_PADDING!r} to the batch; rename that feature with key=")

@@ -40,7 +40,7 @@ class Epoch:
     def slots(self) -> Iterator[Slot]:
         return (Slot(step, self._stage.batch_size) for step in itertools.count(self._stage.steps))
 
-    def rows(self) -> AsyncGenerator[Rows, None]:
+    def rows(self) -> AsyncGenerator[Rows]:
         return rows_in_order(self._corpus, self._files, self._rules, self.position.at or Place())
 
 
@@ -72,7 +72,7 @@ class CountedEpoch(Epoch):
         for step in self._own_steps:
             yield Slot(step, 1, True) if self._borrows(step) else Slot(step, self._deal.size(self._rank, step))
 
-    def rows(self) -> AsyncGenerator[Rows, None]:
+    def rows(self) -> AsyncGenerator[Rows]:
         windows = self._order.windows(self._share)
         if self._own_steps and self._borrows(self._own_steps[-1]):
             windows = itertools.chain(windows, self._order.windows(self._deal.any_place()))

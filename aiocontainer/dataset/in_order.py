@@ -17,7 +17,7 @@ from .position import Place
 from .rows import Origin, Rows
 
 
-async def rows_in_order(corpus: Corpus, files: OpenFiles, rules: Rules, at: Place) -> AsyncGenerator[Rows, None]:
+async def rows_in_order(corpus: Corpus, files: OpenFiles, rules: Rules, at: Place) -> AsyncGenerator[Rows]:
     """One read-ahead spans remote files, so there is no pause between them."""
     if at.file >= len(corpus.files):
         raise UsageError("the position lies outside the data")

@@ -1,10 +1,10 @@
 """A place in a run over a dataset, and its form as plain data."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from ..errors import UsageError
-from .shares import Remainder, Stage
+from .shares import REMAINDERS, Stage
 
 VERSION = 1
 _MOST_CONSUMERS = 1 << 20
@@ -41,7 +41,7 @@ class Position(NamedTuple):
         }
 
     @classmethod
-    def parse(cls, saved: Mapping[str, Any]) -> "Position":
+    def parse(cls, saved: Mapping[str, Any]) -> Position:
         try:
             if saved["version"] != VERSION:
                 raise UsageError(f"the position is of version {saved['version']!r}, and this release reads {VERSION}")
@@ -50,23 +50,23 @@ class Position(NamedTuple):
             position = cls(list(saved["data"]), shuffle, saved["epoch"], stages, saved["records"], at)
             if position.data and _are_counts(0, position.epoch, *(at or ())) and all(map(_is_sound, stages)):
                 return position
-        except (KeyError, TypeError, IndexError):
+        except KeyError, TypeError, IndexError:
             pass
         raise UsageError("resume= takes what position() returned, and this is something else")
 
-    def check_against(self, own: "Position") -> None:
+    def check_against(self, own: Position) -> None:
         counts = {self.records, own.records} - {None}
         if len(counts) > 1 or any(theirs != ours for theirs, ours in zip(self.data, own.data, strict=False)):
             raise UsageError("the position is from other data: the files, their order or their content differ")
         if self.shuffle != own.shuffle:
             raise UsageError(f"the position was saved with {_order(self.shuffle)}, not {_order(own.shuffle)}")
 
-    def entering(self, shape: Stage) -> "Position":
+    def entering(self, shape: Stage) -> Position:
         """With a last stage of this shape."""
         continues = self.stages and self.stages[-1].shape == shape
         return self if continues else self._replace(stages=(*self.stages, shape))
 
-    def after(self, steps: int, at: Place | None) -> "Position":
+    def after(self, steps: int, at: Place | None) -> Position:
         return self._replace(stages=(*self.stages[:-1], self.stages[-1]._replace(steps=steps)), at=at)
 
 
@@ -76,8 +76,8 @@ def _are_counts(least: int, *values: object) -> bool:
 
 def _is_sound(stage: Stage) -> bool:
     counted = _are_counts(1, stage.ranks, stage.workers, stage.batch_size, stage.steps)
-    return counted and stage.ranks * stage.workers <= _MOST_CONSUMERS and stage.remainder in get_args(Remainder)
+    return counted and stage.ranks * stage.workers <= _MOST_CONSUMERS and stage.remainder in REMAINDERS
 
 
 def _order(shuffle: list[int] | None) -> str:
-    return ", ".join(map("{}={}".format, ("seed", "shuffle_bytes"), shuffle)) if shuffle else "shuffle=False"
+    return ", ".join(map("{}={}".format, ("seed", "shuffle_bytes"), shuffle or (), strict=False)) or "shuffle=False"

@@ -33,5 +33,5 @@ class Rows(NamedTuple):
     ends: Offsets
     origin: Origin
 
-    def part(self, first: int, last: int | None = None) -> "Rows":
+    def part(self, first: int, last: int | None = None) -> Rows:
         return Rows(self.data, self.starts[first:last], self.ends[first:last], self.origin)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from ..runtime.limits import Limits
 from ..tfrecord.features import Features
 
-Map: TypeAlias = Callable[[Any, np.random.Generator], Any]
+type Map = Callable[[Any, np.random.Generator], Any]
 
 #: The column that marks the rows which only fill up a batch.
 IS_PADDING = "is_padding"

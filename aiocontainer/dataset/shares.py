@@ -7,11 +7,12 @@ rank's steps are dealt in turn to its workers, and each worker has a span of its
 import bisect
 import itertools
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, get_args
 
-Remainder: TypeAlias = Literal["keep", "drop", "pad"]
+type Remainder = Literal["keep", "drop", "pad"]
+REMAINDERS = get_args(Remainder.__value__)
 #: Ascending ranges of places.
-Runs: TypeAlias = list[tuple[int, int]]
+type Runs = list[tuple[int, int]]
 
 
 class Stage(NamedTuple):
@@ -22,7 +23,7 @@ class Stage(NamedTuple):
     steps: int = 0
 
     @property
-    def shape(self) -> "Stage":
+    def shape(self) -> Stage:
         return self._replace(steps=0)
 
 
@@ -47,7 +48,7 @@ class Deal:
     """One stage's sharing of `runs`."""
 
     def __init__(self, runs: Runs, stage: Stage, epoch: int) -> None:
-        self._stage, line, self._dropped = stage, _Line(runs), Runs()
+        self._stage, line, self._dropped = stage, _Line(runs), list[tuple[int, int]]()
         self.dropped = line.size % (stage.ranks * stage.batch_size) if stage.remainder == "drop" else 0
         if self.dropped:
             # It moves with the epoch, so that no record is always left out.

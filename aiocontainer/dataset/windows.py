@@ -41,7 +41,7 @@ class WindowReader:
         # Counting has reported the damage.
         self._rules = replace(rules, on_damage=rules.on_damage and (lambda _: None))
 
-    async def rows(self, windows: Iterable[Window], shuffled: bool) -> AsyncGenerator[Rows, None]:
+    async def rows(self, windows: Iterable[Window], shuffled: bool) -> AsyncGenerator[Rows]:
         # Two windows at once could ask a compressed file for its blocks out of order.
         one_by_one = self._blocks.compressed.any() or (shuffled and self._corpus.local)
         depth = 1 if one_by_one else 2 if shuffled else self._corpus.width(self._files)
@@ -67,10 +67,12 @@ class WindowReader:
         files = blocks.file[numbers]
         edges = np.flatnonzero((np.diff(numbers, prepend=-2) != 1) | (np.diff(files, prepend=-1) != 0))
         firsts, edges = numbers[edges], np.append(edges, len(numbers))
-        places = map(Place, *(column[firsts].tolist() for column in (blocks.file, blocks.offset, blocks.first)))
+        places = map(
+            Place, *(column[firsts].tolist() for column in (blocks.file, blocks.offset, blocks.first)), strict=True
+        )
         records = np.diff(running_total(blocks.count[numbers])[edges]).tolist()
         bounds = running_total(blocks.size[numbers])[edges].tolist()
-        return list(map(_Stretch, places, records, bounds, bounds[1:]))
+        return list(map(_Stretch, places, records, bounds[:-1], bounds[1:], strict=True))
 
     async def _read_file(self, stretches: list[_Stretch], data: ByteArray, lane: Lane) -> list[tuple[Offsets, Offsets]]:
         def read_while_quick() -> None:

@@ -93,7 +93,7 @@ class Bounds:
     last_key: int
 
     @classmethod
-    def parse(cls, tail: bytearray, size: int) -> "Bounds":
+    def parse(cls, tail: bytearray, size: int) -> Bounds:
         if size < 2 * BLOCK or size % BLOCK or _PAIR.unpack_from(tail)[0] != _FOOTER:
             reason = "the file does not end with its footer: it was cut short or damaged; see salvage="
             raise TruncatedError(reason, offset=size)

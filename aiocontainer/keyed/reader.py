@@ -142,7 +142,7 @@ class KeyedReader(Handle):
         async with aclosing(windows.walk(step, BLOCK, bounds.end)) as batches:
             return {key: size async for batch in batches for key, size in batch}
 
-    async def chunks(self, key: int, chunk_size: int = MiB) -> AsyncGenerator[ByteArray, None]:
+    async def chunks(self, key: int, chunk_size: int = MiB) -> AsyncGenerator[ByteArray]:
         """Iterate over a record in chunks of `chunk_size` bytes, and a shorter last one, reading ahead."""
         if chunk_size < 1:
             raise UsageError(f"chunk_size must be positive, not {chunk_size}")

@@ -1,28 +1,23 @@
 """Flat byte views of whatever holds bytes."""
 
+import collections.abc
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UsageError
 
-Buffer: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]
-ByteArray: TypeAlias = NDArray[np.uint8]
+type Buffer = bytes | bytearray | memoryview | NDArray[Any]
+type ByteArray = NDArray[np.uint8]
 
 ALIGNMENT = 64
 
 
 def is_buffer(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return True
-    try:
-        memoryview(value).release()
-    except TypeError:
-        return False
-    return True
+    return isinstance(value, collections.abc.Buffer)
 
 
 def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
@@ -34,8 +29,8 @@ def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
             # The buffer protocol has no bfloat16, fp8 or datetime.
             buffer = np.ascontiguousarray(buffer).reshape(-1).view(np.uint8)
     try:
-        view = memoryview(buffer)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+        view = memoryview(buffer)
+    except TypeError, ValueError:
         raise UsageError(f"expected a contiguous buffer, not {type(buffer).__name__}") from None
     if writable and (view.readonly or not view.c_contiguous):
         raise UsageError("the buffer to fill must be writable and C-contiguous")

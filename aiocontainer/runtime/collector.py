@@ -12,12 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar, TypeVarTuple
 
 from .tasks import in_thread
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 _FEW, _MANY = 200, 10_000
 _LONGEST_EXTENSION = 1.0
@@ -41,7 +37,7 @@ def short_lived_objects() -> Iterator[None]:
         yield
 
 
-async def build_in_thread(function: Callable[[*Args], T], *args: *Args, items: float = math.inf) -> T:
+async def build_in_thread[*Args, T](function: Callable[[*Args], T], *args: *Args, items: float = math.inf) -> T:
     """`in_thread` for CPU work that waits for no I/O. A few `items` are done here, sooner than a thread wakes."""
     if items <= _FEW:
         return function(*args)

@@ -65,7 +65,7 @@ class _Pool:
 
 
 class _Waiter:
-    def __init__(self, share: "Share", amount: int) -> None:
+    def __init__(self, share: Share, amount: int) -> None:
         self.share, self.amount = share, amount
         self.woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 

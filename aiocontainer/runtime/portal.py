@@ -6,14 +6,12 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import uvloop
 
 from ..errors import UsageError
 from .fork import keep_after_fork
-
-T = TypeVar("T")
 
 
 class Portal:
@@ -38,7 +36,7 @@ class Portal:
         """Whether its thread is gone: in a forked child, or when the interpreter is exiting."""
         return self._pid != os.getpid() or sys.is_finalizing()
 
-    def call(self, work: Callable[[], Awaitable[T]]) -> T:
+    def call[T](self, work: Callable[[], Awaitable[T]]) -> T:
         """Return the result of `work()`. Ctrl-C cancels it and waits for its clean-up."""
         if self.inherited:
             raise UsageError("this was opened before fork(); open it inside the child process")

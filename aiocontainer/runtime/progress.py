@@ -1,9 +1,8 @@
 """Counts bytes for a `progress=` callback."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
-ProgressCallback: TypeAlias = Callable[[int, int], object]
+type ProgressCallback = Callable[[int, int], object]
 
 
 class Progress:

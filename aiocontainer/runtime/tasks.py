@@ -10,25 +10,22 @@ import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
-from typing import Any, Self, TypeVar, TypeVarTuple
+from typing import Any, Self
 
 import anyio
 import anyio.to_thread
 
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = os.process_cpu_count() or 1
 
 
-async def in_thread(function: Callable[[*Args], T], *args: *Args, abandon: bool = False) -> T:
+async def in_thread[*Args, T](function: Callable[[*Args], T], *args: *Args, abandon: bool = False) -> T:
     """Run `function` in a worker thread. Unless `abandon` is set, cancellation waits until it returns."""
     # `Limits` bounds our threads; the default limiter belongs to the application.
     unbounded = anyio.CapacityLimiter(math.inf)
     return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=abandon, limiter=unbounded)
 
 
-def sharing_the_gil(items: Iterable[T]) -> Iterator[T]:
+def sharing_the_gil[T](items: Iterable[T]) -> Iterator[T]:
     """For a worker's long loop of torch calls. Each frees the GIL so briefly that the event loop misses it."""
     for count, item in enumerate(items, 1):
         yield item
@@ -54,7 +51,7 @@ async def _outlast(tasks: Collection[asyncio.Future[Any]]) -> None:
         raise cancelled
 
 
-async def shielded(work: Awaitable[T]) -> T:
+async def shielded[T](work: Awaitable[T]) -> T:
     """Run `work` to its end even if the caller is cancelled. It must bound its own time."""
     task = asyncio.ensure_future(work)
     try:
@@ -78,7 +75,7 @@ class Tasks:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def start(self, work: Coroutine[Any, Any, T], cleanup: Callable[[], object] | None = None) -> asyncio.Task[T]:
+    def start[T](self, work: Coroutine[Any, Any, T], cleanup: Callable[[], object] | None = None) -> asyncio.Task[T]:
         """Start `work`. `cleanup` runs when it ends, even if it is cancelled before its first step."""
 
         def ended(task: asyncio.Task[T]) -> None:
@@ -122,7 +119,7 @@ class Tasks:
             task.cancel()
 
 
-async def gather(jobs: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:
+async def gather[T](jobs: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:
     """Run `jobs`, which should be lazy, a few at a time. The first failure stops all and is raised bare."""
     started = []
     async with Tasks() as tasks:
@@ -133,7 +130,7 @@ async def gather(jobs: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T
     return [task.result() for task in started]
 
 
-async def open_in_thread(opener: Callable[[], T], closer: Callable[[T], Awaitable[object]]) -> T:
+async def open_in_thread[T](opener: Callable[[], T], closer: Callable[[T], Awaitable[object]]) -> T:
     """Like `in_thread`, but what was opened for a caller who has since been cancelled is closed."""
     opened: list[T] = []
     try:

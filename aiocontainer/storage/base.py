@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from ..errors import TruncatedError, UsageError
 from ..runtime.limits import KiB, Limits, MiB
 from .names import display_name
 
-ReadAt: TypeAlias = Callable[[int, memoryview], None]
+type ReadAt = Callable[[int, memoryview], None]
 
 
 @runtime_checkable
@@ -100,7 +100,7 @@ class LocalSource(OpenSource, ABC):
         """Raise `SourceChangedError` if the bytes may differ from those at opening."""
 
 
-RangeSource: TypeAlias = AsyncSource | LocalSource
+type RangeSource = AsyncSource | LocalSource
 
 
 class ForwardSource(OpenSource, ABC):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 
@@ -32,7 +32,6 @@ try:
 except ModuleNotFoundError as missing:
     raise UsageError("gs:// and az:// need obstore: install aiocontainer's `cloud` extra") from missing
 
-T = TypeVar("T")
 
 _ERRORS: dict[type, type[StorageError]] = {
     FileNotFoundError: MissingFileError,
@@ -46,7 +45,7 @@ _ERRORS: dict[type, type[StorageError]] = {
 _started_in: int | None = None
 
 
-async def _call(name: str, function: Callable[[], T], *, abandon: bool = False) -> T:
+async def _call[T](name: str, function: Callable[[], T], *, abandon: bool = False) -> T:
     global _started_in
     if _started_in not in (None, os.getpid()):
         raise UsageError(
@@ -88,7 +87,7 @@ class _CloudSource(AsyncSource):
         try:
             # It reads into memory of its own, so cancellation need not wait for it.
             etag, data = await _call(self.name, get, abandon=True)
-        except (MissingFileError, SourceChangedError):
+        except MissingFileError, SourceChangedError:
             etag = ""
         if etag != self.version:
             raise SourceChangedError("the object changed while being read", source=self.name, offset=offset)

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from ..runtime.buffers import copy_bytes
+from ..runtime import libc
+from ..runtime.buffers import copy_bytes, scratch
 from ..runtime.limits import MiB
 from .base import ReadAt
 
@@ -76,10 +77,10 @@ def _huge_page() -> memoryview:
 
 def _open_if_cold(cached: int, offset: int) -> int | None:
     try:
-        os.preadv(cached, [bytearray(1)], offset, os.RWF_NOWAIT)
+        libc.read_cached(cached, offset, scratch(1))
     except BlockingIOError:
         with suppress(OSError):
             return os.open(f"/proc/self/fd/{cached}", os.O_RDONLY | os.O_DIRECT)
-    except (OSError, AttributeError, NotImplementedError):  # the system cannot tell
+    except OSError:  # the system cannot tell
         pass
     return None

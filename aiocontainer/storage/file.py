@@ -1,18 +1,17 @@
 """Local files: positional reads, and writes that appear whole or not at all."""
 
-import ctypes
 import errno
 import fcntl
-import functools
 import io
 import os
 import stat
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import IO
 
 from ..errors import SourceChangedError, os_errors
+from ..runtime import libc
 from ..runtime.limits import MiB
 from ..runtime.tasks import in_thread
 from . import partials
@@ -53,10 +52,13 @@ class FileSource(LocalSource):
 
     def read_if_at_hand(self, offset: int, buffers: Sequence[memoryview]) -> bool:
         try:
-            count = os.preadv(self._file.fileno(), buffers, self._start + offset, os.RWF_NOWAIT)
-        except (OSError, AttributeError, NotImplementedError):  # not cached, or the system cannot tell
+            for out in filter(None, buffers):
+                if libc.read_cached(self._file.fileno(), self._start + offset, out) < len(out):
+                    return False
+                offset += len(out)
+        except OSError:  # not cached, or the system cannot tell
             return False
-        return count == sum(map(len, buffers))
+        return True
 
     def check_unchanged(self) -> None:
         if not self.growing and _version(self._status()) != self.version:
@@ -114,7 +116,8 @@ class FileSink(PartSink):
                 if replaced:
                     self._inherit(replaced)
                 if mode.size_hint:
-                    _reserve(self._descriptor, mode.size_hint)
+                    with suppress(OSError):  # the hint may be too high, and the writes report errors
+                        libc.reserve(self._descriptor, mode.size_hint)
             except BaseException:
                 self._discard()
                 raise
@@ -200,18 +203,6 @@ class FileSink(PartSink):
 
 def _os_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
-
-
-@functools.cache
-def _fallocate() -> Callable[[int, int, ctypes.c_int64, ctypes.c_int64], int] | None:
-    # Not posix_fallocate: where the file system cannot do it, glibc's writes to every block instead.
-    return getattr(ctypes.CDLL(None), "fallocate", None)
-
-
-def _reserve(descriptor: int, size: int) -> None:
-    """Allocate the blocks at once, for speed alone: `size` may be too high, and the writes report errors."""
-    if fallocate := _fallocate():
-        fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _sync(descriptor: int) -> None:

@@ -59,7 +59,7 @@ class HttpObject:
             target = url.join(parse_url(response.headers["Location"])).with_user(None)
             if target.host and target.port and target.scheme in ("https", url.scheme):
                 return target
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             pass
         raise StorageError("the server redirects to an invalid or less secure URL", source=self._name)
 

@@ -135,7 +135,7 @@ class HubStore(Store):
         except AccessDeniedError as error:
             error.reason += "; the repository does not exist, or needs a token (HF_TOKEN) that may read it"
             raise
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             pass
         raise StorageError("the Hub's description of the repository is not valid", source=location)
 

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 from ..errors import MissingFileError, SourceChangedError, StorageError
 from ..runtime.buffers import Scatter
@@ -13,7 +12,7 @@ from .base import AsyncSource, ForwardSource, Probe
 from .transport import Response, Retries, Transient, Transport
 
 #: Sends a GET with these headers. Raises for any status but 200, 206, 412 and 416.
-Get: TypeAlias = Callable[[Mapping[str, str]], AbstractAsyncContextManager[Response]]
+type Get = Callable[[Mapping[str, str]], AbstractAsyncContextManager[Response]]
 
 READ_STATUSES = (200, 206, 412, 416)
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
@@ -26,14 +25,14 @@ class _Version:
     modified: str | None
 
     @classmethod
-    def of(cls, response: Response, size: int | None) -> "_Version":
+    def of(cls, response: Response, size: int | None) -> _Version:
         return cls(size, response.headers.get("ETag"), response.headers.get("Last-Modified"))
 
     def conditions(self) -> dict[str, str]:
         # A server must refuse a weak ETag in If-Match. The replies are compared in any case.
         return {"If-Match": self.etag} if self.etag and not self.etag.startswith("W/") else {}
 
-    def differs_from(self, other: "_Version") -> bool:
+    def differs_from(self, other: _Version) -> bool:
         if None not in (self.size, other.size) and self.size != other.size:
             return True
         if self.etag and other.etag:
@@ -66,7 +65,7 @@ class _RemoteObject:
                 if self.ranged:
                     return
 
-    async def body(self, position: int, end: int | None) -> AsyncGenerator[bytes, None]:
+    async def body(self, position: int, end: int | None) -> AsyncGenerator[bytes]:
         """Yield exactly the bytes from `position` to `end`, resuming where a reply was cut."""
         retries = Retries(self.transport.options, self.name)
         while end is None or position < end:

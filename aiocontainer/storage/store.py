@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from ..errors import UsageError, located
 from ..runtime.buffers import Buffer
@@ -23,9 +23,9 @@ class _Writable(Protocol):
     def write(self, data: Any, /) -> Any: ...
 
 
-Path: TypeAlias = str | os.PathLike[str]
-SourceLike: TypeAlias = Path | Buffer | _Readable | AsyncIterable[Buffer] | Source
-Destination: TypeAlias = Path | _Writable | Callable[[memoryview], Awaitable[int | None] | int | None] | Sink
+type Path = str | os.PathLike[str]
+type SourceLike = Path | Buffer | _Readable | AsyncIterable[Buffer] | Source
+type Destination = Path | _Writable | Callable[[memoryview], Awaitable[int | None] | int | None] | Sink
 
 # Imported on first use, in a thread: aiohttp and botocore take longer to load than all the rest.
 _REMOTE_STORES = {

@@ -11,7 +11,7 @@ import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 from yarl import URL
@@ -23,7 +23,6 @@ from ..runtime.limits import KiB, MiB
 from ..runtime.tasks import in_thread
 from .options import StorageOptions
 
-T = TypeVar("T")
 Response = aiohttp.ClientResponse
 
 _RETRIED_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -160,7 +159,7 @@ class Transport:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def retrying(self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retrying[T](self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
         retries = Retries(self.options, name)
         while True:
             try:
@@ -196,7 +195,7 @@ class Transport:
             failure = Transient(f"the server was silent for {self.options.idle_timeout:g} s")
         except aiohttp.ClientConnectorError as error:
             failure = Transient(f"cannot connect to {error.host}:{error.port}: {error.strerror}")
-        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
+        except aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError:
             failure = StorageError("the URL is not valid", source=name)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError, EOFError) as error:
             failure = Transient(f"the connection failed ({type(error).__name__})")

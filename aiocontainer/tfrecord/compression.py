@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from zlib_ng import zlib_ng
 
@@ -12,8 +12,8 @@ from ..runtime.checksums import starts_tfrecord
 from ..runtime.limits import KiB, MiB
 from ..transfer.output import Piece
 
-Compression: TypeAlias = Literal["gzip", "zlib", "snappy"]
-FlushMode: TypeAlias = Literal["none", "partial", "sync", "full"]
+type Compression = Literal["gzip", "zlib", "snappy"]
+type FlushMode = Literal["none", "partial", "sync", "full"]
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _GZIP_OR_ZLIB = 32 + 15

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from .layout import Offsets, cut, running_total
 _LINE = 64
 
 #: A buffer, and where the records in it start and end.
-Records: TypeAlias = tuple[ByteArray, Offsets, Offsets]
+type Records = tuple[ByteArray, Offsets, Offsets]
 
 
 class BadExampleError(FormatError):

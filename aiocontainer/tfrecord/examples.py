@@ -100,7 +100,7 @@ async def infer_features(
     return census.features()
 
 
-async def take_census(reader: TFRecordReader, records: int | None, most_bytes: float = math.inf) -> "Census":
+async def take_census(reader: TFRecordReader, records: int | None, most_bytes: float = math.inf) -> Census:
     """It stops at the first record that is not an Example like those before it."""
     census, size = Census(), 0
     while (left := 64 if records is None else min(64, records - census.taken)) and size < most_bytes:

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -45,8 +45,8 @@ class RaggedArray(NamedTuple):
         return dense
 
 
-Column: TypeAlias = NDArray[Any] | RaggedArray
-Columns: TypeAlias = dict[str, Any]
+type Column = NDArray[Any] | RaggedArray
+type Columns = dict[str, Any]
 
 
 def rows_of(column: Column, start: int, end: int) -> Column:
@@ -88,7 +88,7 @@ class _Feature:
             array = np.array(value, self.numpy)
             if self.numpy.kind not in "iub" or (array == given).all():
                 return array
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             pass
         raise UsageError(f"the {what} {value!r} does not fit {self.dtype}")
 
@@ -98,7 +98,7 @@ class _Feature:
             if name != "bytes":
                 dtype = numpy_dtype(name) if isinstance(name, str) and name.isidentifier() else np.dtype(name)
                 name = dtype.name if dtype.isnative and dtype.kind not in "OSUMm" and not dtype.fields else None
-        except (TypeError, AttributeError):
+        except TypeError, AttributeError:
             name = None
         stored = name in ("bytes", "float32") or (name is not None and numpy_dtype(name).kind in "iub")
         if name is None or (name == "bytes" if self.raw else not stored):
@@ -168,7 +168,7 @@ class Ragged(_Feature):
         self._settle(True)
 
 
-Features: TypeAlias = Mapping[str, Fixed | Ragged]
+type Features = Mapping[str, Fixed | Ragged]
 
 
 def checked(features: Features) -> dict[str, Fixed | Ragged]:

@@ -77,7 +77,7 @@ async def read_index(session: Session, location: SourceLike, size: int | None, m
 def _parse(text: str, start: int, name: str) -> Offsets:
     try:
         offsets, sizes = np.loadtxt(io.StringIO(text), np.int64, comments=None, ndmin=2).T
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise FormatError("this is not a TFRecord index: each line must be an offset and a size", source=name) from None
     ends: Offsets = offsets + sizes
     wrong = np.flatnonzero((offsets != np.append(start, ends[:-1])) | (sizes < OVERHEAD) | (ends < 0))

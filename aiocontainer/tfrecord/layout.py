@@ -9,7 +9,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,9 @@ from ..runtime.checksums import CRC32C_MASK, crc32c, masked
 HEADER, FOOTER = 12, 4
 OVERHEAD = HEADER + FOOTER
 
-Offsets: TypeAlias = NDArray[np.int64]
+type Offsets = NDArray[np.int64]
 #: The bounds of the whole records that data starts with, up to a count. Lengths are taken on trust.
-Walk: TypeAlias = Callable[[ByteArray, int], Offsets]
+type Walk = Callable[[ByteArray, int], Offsets]
 
 length_at = struct.Struct("<Q").unpack_from
 _LARGEST_UNPACKED = 8192

@@ -26,7 +26,7 @@ Example, SequenceExample = _CLASSES["Example"], _CLASSES["SequenceExample"]
 def parse(record: bytes, sequence: bool) -> Any:
     try:
         return (SequenceExample if sequence else Example).FromString(record)
-    except (DecodeError, UnicodeDecodeError):
+    except DecodeError, UnicodeDecodeError:
         raise FormatError("the record is not a valid Example") from None
 
 

@@ -104,7 +104,7 @@ class TFRecordReader(Handle):
             return self._ready.popleft()
         raise StopAsyncIteration
 
-    def batches(self, size: int) -> "RecordBatches":
+    def batches(self, size: int) -> RecordBatches:
         """The next records in lists of `size`. The list before the end or an error may be shorter."""
         return RecordBatches(self, size)
 

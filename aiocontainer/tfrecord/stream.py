@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from ..errors import SourceChangedError, TruncatedError
 from ..runtime.buffers import copy_bytes
@@ -17,8 +17,6 @@ from ..transfer.sequential import Chunk, Sequential
 from .compression import detect
 from .layout import HEADER
 from .scanner import Block, Rules, Scanner
-
-T = TypeVar("T")
 
 
 class Chunks(Protocol):
@@ -37,7 +35,7 @@ def as_it_is(block: Block) -> Block:
     return block
 
 
-class BlockStream(Generic[T]):
+class BlockStream[T]:
     """Blocks in order, as `prepare` leaves them, with the next one under way. The caller keeps the source open.
 
     It stays usable after the end, an error or a cancellation, and goes on from the same place.

@@ -42,7 +42,7 @@ class Framed(NamedTuple):
     bounds: Offsets
 
     @classmethod
-    def of(cls, data: Any, bounds: Offsets) -> "Framed":
+    def of(cls, data: Any, bounds: Offsets) -> Framed:
         return cls([data], bounds)
 
 

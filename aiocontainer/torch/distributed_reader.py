@@ -216,6 +216,7 @@ def _as_torch_metadata(saved: metadata.Metadata, materializer: TorchMaterializer
         if entry.dtype not in tensors.TO_TORCH:
             raise FormatError(f"this torch has no {entry.dtype.name}", record=key)
         properties = theirs.TensorProperties(tensors.TO_TORCH[entry.dtype], requires_grad=entry.requires_grad)
+        properties.strides = entry.strides  # not an argument in every torch
         chunks = [theirs.ChunkStorageMetadata(torch.Size(tile.corner), torch.Size(tile.shape)) for tile in entry.shards]
         entries[key] = theirs.TensorStorageMetadata(properties, torch.Size(entry.shape), chunks)
         for number, (tile, stored) in enumerate(entry.shards.items()):

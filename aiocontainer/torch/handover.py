@@ -6,10 +6,13 @@ torch's own way makes new shared memory for each tensor and sends bytes through 
 import os
 import pickle
 import tempfile
+from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import IO, Any, NamedTuple
 
 import torch
+
+from ..runtime import libc
 
 
 class _Slot:
@@ -19,9 +22,9 @@ class _Slot:
         self.descriptor = descriptor
 
     @classmethod
-    def new(cls) -> "_Slot":
-        if hasattr(os, "memfd_create"):
-            return cls(os.memfd_create("aiocontainer batch"))
+    def new(cls) -> _Slot:
+        with suppress(OSError):
+            return cls(libc.file_in_memory())
         with tempfile.TemporaryFile() as file:
             return cls(os.dup(file.fileno()))
 

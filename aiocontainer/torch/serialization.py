@@ -1,7 +1,7 @@
 """Drop-in replacements for `torch.load` and `torch.save`, for any location."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Unpack
 
 import torch
 
@@ -10,7 +10,7 @@ from ..checkpoint.drafts import SaveOptions
 from ..errors import UsageError
 from ..storage.store import Destination, SourceLike
 
-MapLocation: TypeAlias = str | torch.device | Mapping[str, str] | Callable[[Any, str], Any] | None
+type MapLocation = str | torch.device | Mapping[str, str] | Callable[[Any, str], Any] | None
 
 
 def save(

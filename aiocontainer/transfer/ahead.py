@@ -4,35 +4,33 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from typing import Generic, Self, TypeAlias, TypeVar
+from typing import Self
 
 from ..errors import UsageError
 from ..runtime.limits import Lane, Limits
 from ..runtime.tasks import Tasks, in_thread
 
-T = TypeVar("T")
-
 #: The memory that a read's result takes, and the read itself, which draws on the lane it is given.
-Job: TypeAlias = tuple[int, Callable[[Lane], Awaitable[T]]]
+type Job[T] = tuple[int, Callable[[Lane], Awaitable[T]]]
 
 
-def threaded(work: Callable[[], T]) -> Job[T]:
+def threaded[T](work: Callable[[], T]) -> Job[T]:
     """A job of CPU work, whose results only the depth bounds."""
     return 0, lambda _: in_thread(work)
 
 
-async def _each(jobs: Iterable[Job[T]]) -> AsyncGenerator[Job[T], None]:
+async def _each[T](jobs: Iterable[Job[T]]) -> AsyncGenerator[Job[T]]:
     for job in jobs:
         yield job
 
 
-class ReadAhead(Generic[T]):
+class ReadAhead[T]:
     """Yields the results of `jobs` in order. An error is raised in its turn, after the results before it.
 
     Cancelling a wait for the next result loses nothing.
     """
 
-    def __init__(self, jobs: Iterable[Job[T]] | AsyncGenerator[Job[T], None], limits: Limits, depth: int) -> None:
+    def __init__(self, jobs: Iterable[Job[T]] | AsyncGenerator[Job[T]], limits: Limits, depth: int) -> None:
         self._jobs = _each(jobs) if isinstance(jobs, Iterable) else jobs
         # Lanes of its own: results that wait here must not starve the reads that would free them.
         self._results, self._reads = Lane(limits), Lane(limits)

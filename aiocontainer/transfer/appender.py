@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import UsageError, located
 from ..runtime.buffers import Buffer, byte_view
@@ -13,8 +13,6 @@ from ..storage.base import WriteMode
 from ..storage.store import Destination
 from .handle import Handle
 from .output import Output, Piece
-
-T = TypeVar("T")
 
 
 class Appender(Handle):
@@ -62,7 +60,7 @@ class Appender(Handle):
         await (output.commit(self._trailer()) if error is None else output.abort(error))
 
 
-async def listed(items: Iterable[T]) -> list[T]:
+async def listed[T](items: Iterable[T]) -> list[T]:
     """Any iterable but a collection may block, so it is advanced in a thread."""
     return list(items) if isinstance(items, Collection) else await in_thread(lambda: list(items))
 

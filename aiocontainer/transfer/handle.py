@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from ..errors import UsageError
 from ..runtime.limits import Limits
 from .session import Session
-
-T = TypeVar("T")
 
 
 class Handle(ABC):
@@ -35,7 +33,7 @@ class Handle(ABC):
         finally:
             await self._session.aclose()
 
-    def _opened(self, part: T | None) -> T:
+    def _opened[T](self, part: T | None) -> T:
         if part is None:
             raise UsageError(f"open the {type(self).__name__} first, with `async with`")
         return part

@@ -75,7 +75,7 @@ class Input:
         if not self.quick:
             self._local_readers = _MOST_LOCAL_READERS
 
-    def add_mirror(self, mirror: "Input") -> None:
+    def add_mirror(self, mirror: Input) -> None:
         """Spread requests over another source of the same bytes too."""
         self._sources += mirror._sources
 

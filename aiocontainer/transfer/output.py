@@ -5,7 +5,6 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import TypeAlias
 
 from ..errors import UsageError, printable
 from ..runtime.buffers import copy_bytes, scratch
@@ -15,7 +14,7 @@ from ..runtime.tasks import Tasks, in_thread, shielded
 from ..storage.base import PartSink
 
 #: A memoryview is lent by the caller. Any other run of bytes is the pipeline's, and counts against the budget.
-Piece: TypeAlias = memoryview | bytes | bytearray
+type Piece = memoryview | bytes | bytearray
 
 _SMALL = 32 * KiB
 _LARGEST_GATHERED = 512 * KiB

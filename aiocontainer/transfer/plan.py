@@ -1,13 +1,12 @@
 """Groups the spans that a format wants into requests: small ones merged, large ones split. No I/O."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
 
 from ..runtime.limits import KiB, MiB
 
 #: Takes a position within a span and the bytes there, which are valid until it returns. It is called in
 #: worker threads, in any order and concurrently. Positions are multiples of `WINDOW`.
-Deliver: TypeAlias = Callable[[int, memoryview], None]
+type Deliver = Callable[[int, memoryview], None]
 
 WINDOW = MiB
 _SMALLEST_DIRECT = 64 * KiB  # below this a copy costs less than a buffer of its own in the request
@@ -26,7 +25,7 @@ class Span:
         self.crc, self.before = 0, b""
 
 
-Piece: TypeAlias = tuple[Span, int, int]  # the span, a position in it, a length
+type Piece = tuple[Span, int, int]  # the span, a position in it, a length
 
 
 class Segment:

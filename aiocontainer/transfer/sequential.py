@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     start: int
 
     @classmethod
-    def empty(cls, size: int) -> "Chunk":
+    def empty(cls, size: int) -> Chunk:
         keep_freed_memory()
         spare = size >> 4
         return cls(np.empty(spare + size, np.uint8), spare)

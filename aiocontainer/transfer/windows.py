@@ -4,7 +4,7 @@ import asyncio
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
-from typing import Generic, Self, TypeAlias, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -17,10 +17,8 @@ from .input import Input
 from .plan import Span
 from .sequential import Sequential
 
-T = TypeVar("T")
-
 #: Parses the entry at an offset through `Walker.view`, and also returns the next entry's offset.
-Step: TypeAlias = Callable[[int], tuple[T, int]]
+type Step[T] = Callable[[int], tuple[T, int]]
 
 _PROBE, _LARGEST = 4 * KiB, 16 * MiB
 _NEAR = 32 * KiB  # a shorter gap costs less to read than to skip
@@ -53,9 +51,9 @@ class Walker(ABC):
             raise Absent(offset, size)
         return memoryview(b"")
 
-    async def walk(
+    async def walk[T](
         self, step: Step[T], position: int = 0, end: int | None = None, *, heavy: bool = False
-    ) -> AsyncGenerator[list[T], None]:
+    ) -> AsyncGenerator[list[T]]:
         """The entries in batches, and then it closes. An error follows the entries before it.
 
         `step` is repeated after `Absent`. A `heavy` one always runs in a worker thread.
@@ -89,7 +87,7 @@ class Walker(ABC):
         if self._closed:
             raise UsageError("the reader is closed", source=self.name)
 
-    def _parse(self, position: int, end: int, step: Step[T]) -> tuple[list[T], int, Exception | None]:
+    def _parse[T](self, position: int, end: int, step: Step[T]) -> tuple[list[T], int, Exception | None]:
         batch: list[T] = []
         try:
             with located(self.name):
@@ -184,10 +182,10 @@ class Stream(Walker):
         self._held = [(needed_from, joined.data)]
 
 
-class Batched(Generic[T]):
+class Batched[T]:
     """Yields the items of `batches` one by one. After an error or a cancellation it never ends as if complete."""
 
-    def __init__(self, batches: AsyncGenerator[list[T], None]) -> None:
+    def __init__(self, batches: AsyncGenerator[list[T]]) -> None:
         self._batches = batches
         self._ready: list[T] = []
         self._failure: Exception | None = None
@@ -204,6 +202,8 @@ class Batched(Generic[T]):
                 raise self._failure
             try:
                 self._ready = (await anext(self._batches))[::-1]
+            except StopAsyncIteration:  # if kept, its traceback would keep the reader and its source alive
+                raise
             except BaseException as error:
                 self._failure = error if isinstance(error, Exception) else UsageError("the iteration was cancelled")
                 raise

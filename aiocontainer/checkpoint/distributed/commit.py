@@ -79,5 +79,5 @@ class FolderSaving(Saving):
     async def _named_by(self, index: str) -> set[str]:
         try:
             return await metadata.read_file_names(await self.session.open(index))
-        except (MissingFileError, FormatError):
+        except MissingFileError, FormatError:
             return set()

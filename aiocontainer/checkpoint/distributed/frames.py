@@ -111,7 +111,7 @@ def confirm(head: bytes, nbytes: int, tail: bytes, marked: bool) -> Frame | None
             and (view.storage.key, view.storage.nbytes, view.bare) == ("0", nbytes, False)
             and marked == (crcs is not None)
         )
-    except (FormatError, KeyError, struct.error):  # the ordinary reader will say what is wrong
+    except FormatError, KeyError, struct.error:  # the ordinary reader will say what is wrong
         return None
     return Frame(view, entry, crcs) if sound else None
 

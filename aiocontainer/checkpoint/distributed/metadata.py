@@ -41,6 +41,8 @@ class SavedTensor(NamedTuple):
     dtype: DType
     shape: Shape
     requires_grad: bool
+    #: Those that the tensor had when it was saved, if torch noted them. Only planners may want them.
+    strides: Shape | None
     shards: dict[Tile, Stored]
 
 
@@ -156,13 +158,15 @@ def _entry(
     if node.name == "BytesStorageMetadata":
         return place_of(None)
     fields = _fields(node, "TensorStorageMetadata")
-    dtype, _, requires_grad = _fields(fields["properties"], "TensorProperties")[:3]
+    dtype, _, requires_grad, _, _, strides = (*_fields(fields["properties"], "TensorProperties")[:6], None)[:6]
+    strides = None if strides is None else checked_sizes(strides)
     machine.charge(16 * len(fields["chunks"]))
     chunks = (_fields(chunk, "ChunkStorageMetadata") for chunk in fields["chunks"])
     tiles = [Tile(checked_sizes(chunk["offsets"]), checked_sizes(chunk["sizes"])) for chunk in chunks]
     shape, tiles = checked_sizes(fields["size"]), [tile for tile in tiles if 0 not in tile.shape]
     check_cover(key, shape, tiles)
-    return SavedTensor(named_dtype(dtype), shape, requires_grad is True, {tile: place_of(tile) for tile in tiles})
+    shards = {tile: place_of(tile) for tile in tiles}
+    return SavedTensor(named_dtype(dtype), shape, requires_grad is True, strides, shards)
 
 
 def nest(flat: dict[str, Any], planner_data: Any) -> dict[str, Any]:

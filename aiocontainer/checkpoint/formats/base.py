@@ -121,5 +121,5 @@ class Draft:
     size_bound: int
 
     @classmethod
-    def of_bytes(cls, data: bytes) -> "Draft":
+    def of_bytes(cls, data: bytes) -> Draft:
         return cls([], lambda _: slices(memoryview(data), MiB), len(data))

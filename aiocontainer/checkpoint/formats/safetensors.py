@@ -77,7 +77,7 @@ def _reference(name: str, description: Any, file: FlatFile, data_start: int) -> 
         )
         dtype = BY_SAFETENSORS.get(code)
         valid = len(shape) <= 64 and all(type(number) is int and number >= 0 for number in (start, end, *shape))
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         valid = False
     if not valid:
         raise FormatError("the tensor's entry in the header is not valid", record=name)

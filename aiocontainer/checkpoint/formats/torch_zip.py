@@ -150,7 +150,7 @@ async def read(archive: Archive, *, lacking_records: bool = False) -> Contents:
 
 
 def _one_off(name: str, expected: str) -> bool:
-    return len(name) == len(expected) and sum(map(operator.ne, name, expected)) == 1
+    return len(name) == len(expected) and sum(map(operator.ne, name, expected, strict=True)) == 1
 
 
 def _mismatch(storage: StorageRef, entry: Entry | None, source: str, record: str) -> FormatError:

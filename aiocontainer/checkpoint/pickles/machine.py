@@ -85,7 +85,7 @@ class Machine:
             except KeyError:
                 self.position, self._storages.by_key = start, known
                 return self._run({}, shortcuts=False)
-        except (struct.error, EOFError):
+        except struct.error, EOFError:
             raise TruncatedError(f"the pickle is cut short after {len(self.data)} bytes") from None
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             if self.position >= len(self.data):
@@ -102,7 +102,7 @@ class Machine:
         """What a few opcodes give with this memo. `None` if they are wrong, which the main loop will then say."""
         try:
             return Machine(opcodes, Storages())._run(self._memo, shortcuts=False)
-        except (FormatError, LookupError, TypeError, ValueError, AttributeError, struct.error):
+        except FormatError, LookupError, TypeError, ValueError, AttributeError, struct.error:
             return None
 
     def _run(self, memo: dict[int, Any], *, shortcuts: bool) -> Any:

@@ -60,7 +60,7 @@ def _tensor(
     ref.requires_grad = requires_grad is True
     if bits:
         ref.conj, ref.neg = bool(bits.get("conj")), bool(bits.get("neg"))
-        if (ref.conj and not ref.dtype.name.startswith("complex")) or ref.dtype.name == "bool":
+        if (ref.conj and not ref.dtype.is_complex) or ref.dtype.name == "bool":
             raise ValueError(f"a {ref.dtype.name} tensor cannot be conjugated or negated")
     return ref
 

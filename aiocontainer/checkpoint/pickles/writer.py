@@ -9,7 +9,7 @@ import pickle
 import struct
 import sys
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +25,8 @@ _U32 = struct.Struct("<I").pack
 # Memo slots for the pieces that every tensor repeats. One-byte indices keep the pickle short.
 _SHARED_SLOTS = 128
 
-_Numbered: TypeAlias = tuple[bytes, DType, int, str]  # the opcodes of a storage's key, its dtype, size and device
-_Layout: TypeAlias = tuple[int, Shape, Shape, bool, bool]  # offset, shape, stride, conj, neg
+type _Numbered = tuple[bytes, DType, int, str]  # the opcodes of a storage's key, its dtype, size and device
+type _Layout = tuple[int, Shape, Shape, bool, bool]  # offset, shape, stride, conj, neg
 
 
 @dataclass
@@ -168,7 +168,7 @@ class _Pickler(pickle._Pickler):
         storage = self._torch_storage(tensor.untyped_storage(), dtype, tensor.is_cpu)
         if not storage[2]:
             self._tensors.check_allocated(tensor, "a tensor in the state")
-        conj = dtype.name.startswith("complex") and tensor.is_conj()
+        conj = dtype.is_complex and tensor.is_conj()
         layout = tensor.storage_offset(), tensor.shape, tensor.stride(), conj, tensor.is_neg()
         self._save_tensor(tensor, storage, layout, tensor.requires_grad)
         return True

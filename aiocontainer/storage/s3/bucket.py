@@ -58,7 +58,7 @@ class Reply:
 def _parse(body: bytes) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(body.strip())  # a slow completion is kept alive with leading spaces
-    except (ElementTree.ParseError, ValueError, LookupError):
+    except ElementTree.ParseError, ValueError, LookupError:
         return ElementTree.Element("none")
 
 
@@ -76,7 +76,7 @@ class Bucket:
         self._renewal = asyncio.Lock()
 
     @classmethod
-    async def connect(cls, transport: Transport, bucket: str) -> "Bucket":
+    async def connect(cls, transport: Transport, bucket: str) -> Bucket:
         def look_up() -> Bucket:
             account = account_for(transport.options)
             return cls(transport, bucket, account, account.endpoint(bucket), account.credentials())
