@@ -31,12 +31,12 @@ def nbytes(name):
     return sum(4 * torch.Size(shape).numel() for shape in SHAPES[name])
 
 
-def build(name, *, blank=False):
-    """Its pages are all touched, as those of a model in use are. In a process group, each rank keeps its rows."""
+def build(name, *, blank=False, empty=False):
+    """Unless `empty`, its pages are touched, as in a model in use. In a process group, each rank keeps its rows."""
     module, generator = torch.nn.Module(), torch.Generator().manual_seed(0)
     pool = torch.randn(1 << 20, generator=generator)
     for index, shape in enumerate(SHAPES[name]):
-        weights = torch.zeros(shape)
+        weights = torch.empty(shape) if empty else torch.zeros(shape)
         if not blank:
             for part in weights.view(-1).split(len(pool)):
                 torch.add(pool[: len(part)], index, out=part)

@@ -19,6 +19,8 @@ class Row:
     #: With 150 ms for each request.
     far: bool = False
     cold: bool = False
+    #: Whether the model that is restored into has memory that was never used.
+    empty: bool = False
     #: Where a model that is saved lives.
     device: str = "cpu"
     #: The main rows run by default; the others when they are named.
@@ -85,6 +87,7 @@ ROWS = {
     "remote-save": Row("Upload over the slow link", "save", "large", _ours("save") | REMOTE_SAVES, remote=True),
     "load": Row("Local restore, warm cache", "load", "large", LOCAL_LOADS),
     "load-into": Row("Local restore into a model", "load_into", "large", INTO),
+    "empty-into": Row("Local restore into a model after `to_empty`", "load_into", "large", INTO, empty=True),
     "save": Row("Local save, nobody syncing", "save", "large", _saves(False)),
     "save-sync": Row("Local save, everybody syncing", "save", "large", _saves(True)),
     "many-load": Row("Load 20,000 tensors of 4 KiB", "load", "many", LOAD | TORCH_LOAD),

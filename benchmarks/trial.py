@@ -54,7 +54,7 @@ def run(row, function, model, suffix, out):
             pending.result()
         assert saved_size(row, name) > models.nbytes(model)
         return seconds
-    target = [models.build(model, blank=True)] if row.action == "load_into" else []
+    target = [models.build(model, blank=True, empty=row.empty)] if row.action == "load_into" else []
     for path in files_of(f"{model}{suffix}"):
         (evict if row.cold else cache)(path)
     seconds, state = timed(model, function, f"{root}{model}{suffix}", *target)

@@ -38,7 +38,7 @@ def joined(batches):
     return sorted(itertools.chain(*batches))
 
 
-@pytest.mark.parametrize(("method", "workers"), [("fork", 4), ("spawn", 2)])
+@pytest.mark.parametrize(("method", "workers"), [("fork", 4), ("spawn", 2), ("forkserver", 2)])
 def test_workers_after_the_parent_has_read_from_s3(method, workers, s3, key, tmp_path):
     write_shards(tmp_path, [103])
     s3.put(key, (tmp_path / "part-00000.tfrecord").read_bytes())

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import UsageError
+from ..runtime import libc
+from ..runtime.limits import MiB
 from . import staging
 from .dtypes import BY_NAME, DType
 from .payloads import Payload, Produced, dense_payload, memory_at
@@ -56,6 +59,16 @@ def own_bytes(tensor: torch.Tensor) -> memoryview | None:
         # Not through .numpy(), which would mark the storage as never to be resized.
         return memory_at(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
     return None
+
+
+def prepare_to_fill(tensor: torch.Tensor) -> None:
+    """Memory that was never touched, as after `to_empty`, fills three times as fast in huge pages.
+
+    numpy asks for them by itself, for arrays of the same sizes.
+    """
+    if tensor.nbytes >= 4 * MiB and tensor.is_cpu and tensor.is_contiguous():
+        with suppress(OSError):
+            libc.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
 
 def own_array(tensor: torch.Tensor) -> NDArray[Any] | None:

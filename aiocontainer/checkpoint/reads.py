@@ -59,13 +59,13 @@ def filler(view: View, target: Any) -> Deliver:
 
 def _memory_of(target: Any, ref: TensorRef) -> memoryview | None:
     """The target's memory, if the storage's bytes belong there just as they are."""
-    if not ref.is_its_storage:
-        return None
     if isinstance(target, np.ndarray):
-        return byte_view(target) if target.flags.c_contiguous and target.dtype == ref.dtype.numpy else None
+        as_stored = ref.is_its_storage and target.flags.c_contiguous and target.dtype == ref.dtype.numpy
+        return byte_view(target) if as_stored else None
     from ..arrays import tensors
 
-    return tensors.own_bytes(target) if tensors.FROM_TORCH[target.dtype] is ref.dtype else None
+    tensors.prepare_to_fill(target)
+    return tensors.own_bytes(target) if ref.is_its_storage and tensors.FROM_TORCH[target.dtype] is ref.dtype else None
 
 
 def _typed(view: View, memory: Any) -> Any:

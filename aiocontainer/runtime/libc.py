@@ -6,9 +6,11 @@ Each raises `OSError` where the system has no such call.
 import ctypes
 import errno
 import functools
+import mmap
 import os
+import sys
 
-_RWF_NOWAIT = 8
+_RWF_NOWAIT, _MADV_HUGEPAGE = 8, 14
 
 
 @functools.cache
@@ -34,6 +36,12 @@ def read_cached(descriptor: int, offset: int, out: memoryview) -> int:
 def reserve(descriptor: int, size: int) -> None:
     # Not posix_fallocate: where the file system cannot do it, glibc's writes to every block instead.
     _call("fallocate", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    if sys.platform == "linux":  # elsewhere the number may mean other advice
+        before = address % mmap.PAGESIZE
+        _call("madvise", ctypes.c_void_p(address - before), ctypes.c_size_t(before + size), _MADV_HUGEPAGE)
 
 
 def file_in_memory() -> int:

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator, Mapping
+from multiprocessing import forkserver
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -169,6 +170,12 @@ class _WithPositions(IterableDataset):
         self._note.write(epoch=epoch, resume=resume)
 
 
+def _import_once_for_all_workers() -> None:
+    """Workers that come from a fork server would each take seconds over these imports, in every pass."""
+    already = getattr(forkserver._forkserver, "_preload_modules", ["__main__"])  # it has no getter
+    forkserver.set_forkserver_preload([*dict.fromkeys([*already, __name__, "aiocontainer.tfrecord.decoder"])])
+
+
 def _as_it_is(item: Any) -> Any:
     return item
 
@@ -228,6 +235,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._source.prefetch_factor = self.prefetch_factor if self.num_workers and not self.pin_memory else None
         self._source.start_from(self._epoch, json.loads(self._resume or "null"))
         if self.num_workers:
+            _import_once_for_all_workers()
             # Listing, counting and loading the kernels are then done once, and not by each worker.
             with self._source.dataset.open(self._epoch, json.loads(self._resume or "null"), workers=self.num_workers):
                 pass
