@@ -1,12 +1,14 @@
 """Pickles that are hostile or damaged."""
 
 import io
+import itertools
 import os
 import pickle
 import pickletools
 import warnings
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 
@@ -111,3 +113,9 @@ async def test_a_later_reference_into_a_tensors_own_opcodes():
     slot = opcodes[opcodes.index(("BININT1", 5)) + 2][1]
     records["data.pkl"] = records["data.pkl"][:-1] + b"h%ca." % slot
     assert_same(await ac.load(rezip(records), framework="torch"), [torch.ones(2, 3), torch.ones(4, 5), (4, 5)])
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+async def test_numpy_arrays_with_their_axes_in_any_order(protocol):
+    arrays = [np.arange(24).reshape(2, 3, 4).transpose(axes) for axes in itertools.permutations(range(3))]
+    assert_same(await ac.load(rezip({"data.pkl": pickle.dumps(arrays, protocol)})), arrays)

@@ -72,7 +72,9 @@ def _packed_time(kind: type) -> Callable[..., Any]:
     return build
 
 
-def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any = "C") -> np.ndarray[Any, Any]:
+def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any = "C", axes: Any = None) -> np.ndarray[Any, Any]:
+    if order == "K":  # protocol 5 keeps an array's axes in the order of its memory
+        return _from_buffer(data, dtype, shape).transpose(tuple(axes))
     if not isinstance(dtype, np.dtype) or dtype.hasobject or not dtype.itemsize or order not in ("C", "F"):
         raise _Unsupported
     return np.frombuffer(_raw(data), dtype).reshape(shape, order=order)
@@ -95,7 +97,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "pathlib.PurePosixPath": _only((str,), pathlib.PurePosixPath),
     "pathlib.PureWindowsPath": _only((str,), pathlib.PureWindowsPath),
     "numpy.core.multiarray.scalar": lambda dtype, data=b"": _from_buffer(data, dtype, ())[()],
-    "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order, *axes: _from_buffer(data, dtype, shape, order),
+    "numpy.core.numeric._frombuffer": _from_buffer,
 }
 
 
