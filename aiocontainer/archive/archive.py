@@ -13,13 +13,11 @@ from ..runtime.progress import Progress
 from ..runtime.tasks import CORES, gather, in_thread
 from ..transfer.identify import explain_unreadable
 from ..transfer.input import Input
-from ..transfer.plan import WINDOW, Deliver, Span
+from ..transfer.plan import WINDOW, Span, Target
 from ..transfer.sequential import read_blocks
 from . import layout
 from .inflate import Inflater
 from .layout import Entry
-
-type Target = memoryview | Deliver
 
 _LONGEST_HEADER = 33 * KiB
 

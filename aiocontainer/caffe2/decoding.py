@@ -7,14 +7,11 @@ from numpy.typing import NDArray
 
 from ..errors import FormatError
 from ..runtime.limits import KiB
-from ..transfer.plan import Deliver
+from ..transfer.plan import Target
 from . import wire
 from .chunks import Chunk, Encoding, check_count
 from .dtypes import NUMERIC
 from .framing import at_entry
-
-#: A whole tensor's memory, or what takes its bytes by position.
-type Target = memoryview | Deliver
 
 #: How far a window must reach back into the one before it, for a varint that lies across both.
 OVERLAP = wire.LONGEST_VARINT

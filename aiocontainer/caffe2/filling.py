@@ -11,9 +11,9 @@ from ..runtime.progress import Progress
 from ..runtime.tasks import CORES, Tasks, gather, in_thread
 from ..transfer.ahead import Job, ReadAhead
 from ..transfer.input import Input
-from ..transfer.plan import WINDOW, Span
+from ..transfer.plan import WINDOW, Span, Target
 from .chunks import Chunk, Encoding
-from .decoding import OVERLAP, Decoder, Target
+from .decoding import OVERLAP, Decoder
 from .dtypes import NUMERIC
 
 type Fill = tuple[Chunk, Target]

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..archive.archive import Target
 from ..arrays.dtypes import BYTE
 from ..arrays.strided import Box, View, copy_array, resolve_bits
 from ..runtime.buffers import byte_view
@@ -15,7 +14,7 @@ from ..runtime.collector import build_in_thread
 from ..runtime.limits import Lane, Limits
 from ..runtime.progress import Progress, ProgressCallback
 from ..runtime.tasks import gather
-from ..transfer.plan import Deliver
+from ..transfer.plan import Deliver, Target
 from ..transfer.ring import Ring
 from .distributed.tiling import Shard, Stored, Tiling
 from .formats.base import Partial, TensorFile
@@ -59,13 +58,13 @@ def filler(view: View, target: Any) -> Deliver:
 
 def _memory_of(target: Any, ref: TensorRef) -> memoryview | None:
     """The target's memory, if the storage's bytes belong there just as they are."""
+    if not ref.is_its_storage:
+        return None
     if isinstance(target, np.ndarray):
-        as_stored = ref.is_its_storage and target.flags.c_contiguous and target.dtype == ref.dtype.numpy
-        return byte_view(target) if as_stored else None
+        return byte_view(target) if target.flags.c_contiguous and target.dtype == ref.dtype.numpy else None
     from ..arrays import tensors
 
-    tensors.prepare_to_fill(target)
-    return tensors.own_bytes(target) if ref.is_its_storage and tensors.FROM_TORCH[target.dtype] is ref.dtype else None
+    return tensors.own_bytes(target) if tensors.FROM_TORCH[target.dtype] is ref.dtype else None
 
 
 def _typed(view: View, memory: Any) -> Any:
@@ -115,7 +114,12 @@ class Reads:
             whole = target if isinstance(target, np.ndarray) else target.detach()
             for shard, box, part in ref.storage.place.split(ref, whole):
                 self.shard(shard, box, part, sliced=sliced)
-        elif (memory := _memory_of(target, ref)) is None:
+            return
+        if not isinstance(target, np.ndarray):
+            from ..arrays import tensors
+
+            tensors.prepare_to_fill(target)
+        if (memory := _memory_of(target, ref)) is None:
             self._stage(ref.storage, ref, target, sliced)
         else:
             self.storage(ref.storage, memory)

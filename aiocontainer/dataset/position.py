@@ -80,4 +80,6 @@ def _is_sound(stage: Stage) -> bool:
 
 
 def _order(shuffle: list[int] | None) -> str:
-    return ", ".join(map("{}={}".format, ("seed", "shuffle_bytes"), shuffle or (), strict=False)) or "shuffle=False"
+    return (
+        ", ".join(map("{}={}".format, ("seed", "shuffle_bytes"), shuffle, strict=False)) if shuffle else "shuffle=False"
+    )

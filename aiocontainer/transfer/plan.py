@@ -7,6 +7,8 @@ from ..runtime.limits import KiB, MiB
 #: Takes a position within a span and the bytes there, which are valid until it returns. It is called in
 #: worker threads, in any order and concurrently. Positions are multiples of `WINDOW`.
 type Deliver = Callable[[int, memoryview], None]
+#: Where bytes go: into memory, or to what takes them by position.
+type Target = memoryview | Deliver
 
 WINDOW = MiB
 _SMALLEST_DIRECT = 64 * KiB  # below this a copy costs less than a buffer of its own in the request
@@ -20,7 +22,7 @@ class Span:
 
     __slots__ = ("before", "crc", "lead", "offset", "out", "size")
 
-    def __init__(self, offset: int, size: int, out: memoryview | Deliver, lead: int = 0) -> None:
+    def __init__(self, offset: int, size: int, out: Target, lead: int = 0) -> None:
         self.offset, self.size, self.out, self.lead = offset, size, out, lead
         self.crc, self.before = 0, b""
 

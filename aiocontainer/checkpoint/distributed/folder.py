@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ...archive.archive import Archive, Target
+from ...archive.archive import Archive
 from ...archive.layout import LOCAL_MAGIC
 from ...arrays.strided import row_major
 from ...errors import ChecksumError, ContainerError, FormatError, TruncatedError, located
@@ -19,7 +19,7 @@ from ...runtime.tasks import CORES, gather
 from ...storage.names import child, parent
 from ...transfer.identify import explain_unreadable
 from ...transfer.input import Input
-from ...transfer.plan import Span
+from ...transfer.plan import Span, Target
 from ...transfer.session import Session
 from ..formats import block_crcs, torch_zip
 from ..formats.base import Contents, Partial, TensorFile

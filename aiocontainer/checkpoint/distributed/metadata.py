@@ -158,8 +158,8 @@ def _entry(
     if node.name == "BytesStorageMetadata":
         return place_of(None)
     fields = _fields(node, "TensorStorageMetadata")
-    dtype, _, requires_grad, _, _, strides = (*_fields(fields["properties"], "TensorProperties")[:6], None)[:6]
-    strides = None if strides is None else checked_sizes(strides)
+    dtype, _, requires_grad, _, _, *newer = _fields(fields["properties"], "TensorProperties")[:6]
+    strides = checked_sizes(newer[0]) if newer and newer[0] is not None else None
     machine.charge(16 * len(fields["chunks"]))
     chunks = (_fields(chunk, "ChunkStorageMetadata") for chunk in fields["chunks"])
     tiles = [Tile(checked_sizes(chunk["offsets"]), checked_sizes(chunk["sizes"])) for chunk in chunks]

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...archive.archive import Archive, Target
+from ...archive.archive import Archive
 from ...arrays.payloads import Payload
 from ...runtime.buffers import slices
 from ...runtime.collector import build_in_thread
@@ -14,7 +14,7 @@ from ...runtime.limits import Lane, MiB
 from ...runtime.progress import Progress
 from ...transfer.input import Input
 from ...transfer.output import Piece
-from ...transfer.plan import Deliver, Span
+from ...transfer.plan import Deliver, Span, Target
 from ..nodes import StorageRef
 
 #: About what one tensor takes in a pickle or header.

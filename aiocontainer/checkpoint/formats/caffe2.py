@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...archive.archive import Target
 from ...arrays.dtypes import BY_NAME
 from ...arrays.payloads import Payload
 from ...caffe2 import wire
@@ -21,6 +20,7 @@ from ...runtime.progress import Progress
 from ...transfer.identify import first_minidb_value
 from ...transfer.input import Input
 from ...transfer.output import Piece
+from ...transfer.plan import Target
 from ..nodes import StorageRef, TensorRef
 from .base import Contents, Draft, Partial, TensorFile
 

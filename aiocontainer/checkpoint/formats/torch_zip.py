@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ...archive.archive import Archive, Target
+from ...archive.archive import Archive
 from ...archive.encoder import Encoder, OpenRecord, size_bound
 from ...archive.layout import Entry
 from ...arrays.payloads import Payload
@@ -17,7 +17,7 @@ from ...runtime.limits import GiB, Lane, MiB
 from ...runtime.progress import Progress
 from ...runtime.tasks import gather, in_thread
 from ...transfer.output import Piece
-from ...transfer.plan import Span
+from ...transfer.plan import Span, Target
 from ..nodes import Opaque, StorageRef
 from ..pickles.machine import Machine
 from ..pickles.storages import Storages
